@@ -91,7 +91,7 @@ func (p *process) Log() string {
 
 func (p *process) logTail() string {
 	lines := strings.Split(p.Log(), "\n")
-	return strings.Join(lines[max(0, len(lines)-40):], "\n")
+	return strings.Join(lines[max(0, len(lines)-100):], "\n")
 }
 
 func (p *process) signal(sig syscall.Signal) error {

@@ -136,7 +136,7 @@ func (e erlang) newNode(name string, cfg RabbitMQConfig) (*RabbitMQ, error) {
 		"management.tcp.port":         strconv.Itoa(management),
 		"collect_statistics_interval": "1000",
 		"log.console":                 "true",
-		"log.console.use_colors":      "false",
+		"log.console.use_colors":      "off",
 		"log.file":                    "false",
 	}
 	if cfg.TLS {

@@ -1,0 +1,11 @@
+// Package broker is the contract between routes and the broker they consume
+// from. It does no I/O.
+//
+// Most programs need only [Topology], which says what queues there are and
+// where their failed messages go. The same value sets up RabbitMQ (package
+// amqpx) and its in-memory stand-in (package memory).
+//
+// Authors of middleware also meet [Delivery], the record that travels in a
+// message's context. Middleware decides what becomes of a failed message by
+// writing a [Verdict] on it, and the [Adapter] carries that verdict out.
+package broker

@@ -1,0 +1,59 @@
+// Package plan turns a topology into the exchanges, queues and bindings that
+// stand for it on a broker. Their names and arguments are users' stored data:
+// the broker refuses to declare a queue again with other arguments.
+package plan
+
+import (
+	"maps"
+
+	"github.com/backstop/backstop/broker"
+)
+
+// Exchange is a durable exchange.
+type Exchange struct {
+	Name string
+	Kind broker.Kind
+	Mode broker.Mode
+}
+
+// Queue is a durable queue. Its type is the argument x-queue-type.
+type Queue struct {
+	Name      string
+	Arguments map[string]any
+	Mode      broker.Mode
+}
+
+// Binding routes from an exchange to a queue.
+type Binding struct {
+	Exchange, Queue, Key string
+	Arguments            map[string]any
+	Mode                 broker.Mode
+}
+
+// Objects are set up in the order of the fields.
+type Objects struct {
+	Exchanges []Exchange
+	Queues    []Queue
+	Bindings  []Binding
+}
+
+// Add appends other's objects.
+func (o *Objects) Add(other Objects) {
+	o.Exchanges = append(o.Exchanges, other.Exchanges...)
+	o.Queues = append(o.Queues, other.Queues...)
+	o.Bindings = append(o.Bindings, other.Bindings...)
+}
+
+// overlay lays the user's arguments over ours. A nil value removes one.
+func overlay(ours, theirs map[string]any) map[string]any {
+	maps.Copy(ours, theirs)
+	for name, value := range ours {
+		switch v := value.(type) {
+		case nil:
+			delete(ours, name)
+		case int:
+			ours[name] = int64(v)
+		}
+	}
+	return ours
+}

@@ -1,0 +1,113 @@
+// Package wire is the format of messages on the broker: how they become
+// Watermill messages and back, and what Backstop writes on the copies that wait
+// or are parked. Those copies are users' stored data.
+package wire
+
+import (
+	"math"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// The headers that Backstop writes on copies.
+const (
+	// OriginalQueue names the work queue that the counters belong to.
+	OriginalQueue      = "x-original-queue"
+	OriginalExchange   = "x-original-exchange"
+	OriginalRoutingKey = "x-original-routing-key"
+
+	// These hold what the broker would otherwise act on again.
+	OriginalExpiration = "x-original-expiration"
+	OriginalUserID     = "x-original-user-id"
+	OriginalPriority   = "x-original-priority"
+	OriginalCC         = "x-original-cc"
+	OriginalDeath      = "x-original-death"
+
+	// CrashCount is the deliveries that ended with no verdict, as an int32.
+	CrashCount = "x-crash-count"
+	// Due is when a waiting message may be handled, in Unix milliseconds.
+	Due = "x-due-at"
+	// CutHeaders names the headers that were cut to fit a frame.
+	CutHeaders = "x-cut-headers"
+
+	FailureReason   = "x-failure-reason"
+	FailureError    = "x-failure-error"
+	FailureQueue    = "x-failure-queue"
+	FailureRoute    = "x-failure-route"
+	FailureAttempts = "x-failure-attempts"
+	FailureFirstAt  = "x-failure-first-at"
+	FailureAt       = "x-failure-at"
+	// FailureReturn names the exchange that leads back to the failure's queue.
+	FailureReturn = "x-failure-return-exchange"
+	// FailureRetryHeader names the retry counter, if it is not the default.
+	FailureRetryHeader = "x-failure-retry-header"
+)
+
+// The headers that the broker writes or acts on.
+const (
+	Death         = "x-death"
+	DeliveryCount = "x-delivery-count"
+	CC            = "CC"
+)
+
+// TimeFormat is that of the failure's times, which are in UTC.
+const TimeFormat = "2006-01-02T15:04:05.000Z07:00"
+
+// Text reads a header that other stacks send as a string or as bytes.
+func Text(value any) string {
+	switch v := value.(type) {
+	case string:
+		return v
+	case []byte:
+		return string(v)
+	}
+	return ""
+}
+
+// Int reads a header that holds a number of any type, or its decimal text. It
+// returns 0 for anything else.
+func Int(value any) int64 {
+	switch v := value.(type) {
+	case nil:
+		return 0
+	case int:
+		return int64(v)
+	case int8:
+		return int64(v)
+	case uint8:
+		return int64(v)
+	case int16:
+		return int64(v)
+	case uint16:
+		return int64(v)
+	case int32:
+		return int64(v)
+	case uint32:
+		return int64(v)
+	case int64:
+		return v
+	case float32:
+		return wholePart(float64(v))
+	case float64:
+		return wholePart(v)
+	}
+	f, _ := strconv.ParseFloat(strings.TrimSpace(Text(value)), 64)
+	return wholePart(f)
+}
+
+func wholePart(f float64) int64 {
+	if math.IsNaN(f) {
+		return 0
+	}
+	const exact = 1 << 53
+	return int64(max(-exact, min(f, exact)))
+}
+
+// Count reads a counter, keeping it in a range where it can be raised and still
+// be written as an int32.
+func Count(value any) int {
+	return int(max(0, min(Int(value), math.MaxInt32/2)))
+}
+
+func formatTime(t time.Time) string { return t.UTC().Format(TimeFormat) }

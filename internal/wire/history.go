@@ -1,0 +1,89 @@
+package wire
+
+import (
+	"maps"
+	"strings"
+	"time"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
+)
+
+// History is what a delivery's headers say of its past in one work queue.
+type History struct {
+	// Ours is set if the message is a copy that was made for this queue.
+	Ours bool
+	// Retries and Crashes are the counters that the copy carried.
+	Retries, Crashes int
+	// Due is zero unless the message has been waiting.
+	Due time.Time
+	// Exchange and RoutingKey are where the producer sent the message.
+	Exchange, RoutingKey string
+}
+
+// HistoryOf reads the headers of a message delivered from w.
+func HistoryOf(e *broker.Envelope, w *plan.Work) History {
+	h := History{Exchange: e.Exchange, RoutingKey: e.RoutingKey}
+	owner, marked := e.Headers[OriginalQueue]
+	h.Ours = marked && Text(owner) == w.Name
+	// Another library's retries count here too, but not the ones that a message
+	// spent in the queue that it came from.
+	if h.Ours || !marked && !w.HoldsDeadLetters {
+		h.Retries = Count(e.Headers[w.RetryHeader])
+	}
+	if !h.Ours {
+		return h
+	}
+	h.Crashes = Count(e.Headers[CrashCount])
+	h.Exchange, h.RoutingKey = Text(e.Headers[OriginalExchange]), Text(e.Headers[OriginalRoutingKey])
+	if due := Int(e.Headers[Due]); due > 0 {
+		h.Due = time.UnixMilli(due)
+	}
+	return h
+}
+
+// brokerWrote reports whether the broker adds the header in passing.
+func brokerWrote(name string) bool {
+	return name == Death || name == DeliveryCount || name == "x-acquired-count" ||
+		strings.HasPrefix(name, "x-first-death-") || strings.HasPrefix(name, "x-last-death-")
+}
+
+// Bookkeeping reports whether a header is about the message's way through the
+// broker, as opposed to being part of the message.
+func Bookkeeping(name, retryHeader string) bool {
+	switch name {
+	case retryHeader, plan.DefaultRetryHeader, plan.HopHeader, CrashCount, Due, CutHeaders, CC,
+		OriginalQueue, OriginalExchange, OriginalRoutingKey,
+		OriginalExpiration, OriginalUserID, OriginalPriority, OriginalCC, OriginalDeath:
+		return true
+	}
+	return strings.HasPrefix(name, "x-failure-") || brokerWrote(name)
+}
+
+// View returns the message as a handler should see it: the same on every
+// attempt, and with nothing that a follow-up made from it must not inherit.
+func View(e broker.Envelope, retryHeader string) broker.Envelope {
+	hidden := func(name string, _ any) bool { return Bookkeeping(name, retryHeader) }
+	for name := range e.Headers {
+		if !hidden(name, nil) {
+			continue
+		}
+		if v, ok := e.Headers[OriginalExpiration]; ok {
+			e.Expiration = Text(v)
+		}
+		if v, ok := e.Headers[OriginalUserID]; ok {
+			e.UserID = Text(v)
+		}
+		restorePriority(&e)
+		e.Headers = maps.Clone(e.Headers)
+		maps.DeleteFunc(e.Headers, hidden)
+		break
+	}
+	return e
+}
+
+func restorePriority(e *broker.Envelope) {
+	if v, ok := e.Headers[OriginalPriority]; ok {
+		e.Priority = uint8(min(Count(v), 255))
+	}
+}

@@ -90,7 +90,7 @@ func (p *Postgres) Ctl(ctx context.Context, sql string) (string, error) {
 // Stop ends the server and removes its data.
 func (p *Postgres) Stop() error {
 	if _, err := os.Stat(p.dir); err != nil {
-		return nil //nolint:nilerr // Stopped before.
+		return nil // Stopped before.
 	}
 	// Only a server that exits by itself frees its System V memory segment.
 	var err error

@@ -1,0 +1,151 @@
+package pgstore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/backstop/backstop/store"
+)
+
+// hangUpTimeout is how long a server that is up may take to close a connection.
+// It is below the 15 seconds after which pgx gives up and closes its own end.
+const hangUpTimeout = 10 * time.Second
+
+// claim is a transaction that holds the key's lock and its uncommitted mark.
+type claim struct {
+	store *Store
+	conn  *pgxpool.Conn
+	wire  *pgconn.PgConn
+	tx    pgx.Tx
+
+	ended     atomic.Bool
+	completed error // what Complete returns once the claim has ended
+
+	// At most one is set, by the first error that dooms the transaction.
+	outage       error
+	handlerFault error
+}
+
+func (c *claim) Context(parent context.Context) context.Context {
+	return WithTx(parent, handlerTx{Tx: c.tx, claim: c})
+}
+
+func (c *claim) Transactional() bool { return true }
+
+// Renew sends nothing: the connection is the handler's, and is itself the lease.
+func (c *claim) Renew(context.Context) error {
+	if c.ended.Load() {
+		return store.ErrLost
+	}
+	return nil
+}
+
+func (c *claim) Complete(ctx context.Context) error {
+	if !c.ended.Swap(true) {
+		defer c.store.giveBack(c.conn)
+		c.completed = c.commit(ctx)
+	}
+	return c.completed
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	if c.ended.Swap(true) {
+		return nil
+	}
+	defer c.store.giveBack(c.conn)
+	c.completed = store.ErrLost
+	return c.rollBack(ctx)
+}
+
+func (c *claim) commit(ctx context.Context) error {
+	var refusal error
+	switch {
+	case c.wire.IsClosed():
+		refusal = cmp.Or(c.handlerFault, errConnClosed)
+	case c.wire.IsBusy():
+		refusal = errLeftOpen
+	case c.wire.TxStatus() == 'E':
+		refusal = errIgnored
+	case c.wire.TxStatus() == 'I':
+		refusal = errEndedBySQL
+	}
+	if refusal != nil {
+		return cmp.Or(c.rollBack(ctx), refusal)
+	}
+
+	err := c.tx.Commit(ctx)
+	switch {
+	case err == nil:
+		return nil
+	case tookTooLong(err), sqlState(err) != "" && !c.wire.IsClosed() && !storageFailed(err):
+		return fmt.Errorf("commit the handler's transaction: %w", err)
+	}
+	return unavailable(fmt.Errorf("commit: %w", err))
+}
+
+// rollBack fails only if the database is to blame. The difference matters: an
+// outage spends no attempt, so a message that always breaks its own connection
+// would otherwise never be parked.
+func (c *claim) rollBack(ctx context.Context) error {
+	leftOpen := c.wire.IsBusy()
+	err := c.tx.Rollback(ctx) // closes the connection if it fails
+	switch {
+	case c.outage != nil:
+		return unavailable(c.outage)
+	case errors.Is(c.handlerFault, errInterrupted):
+		return c.awaitHangUp(ctx)
+	case err == nil, leftOpen, c.handlerFault != nil, tookTooLong(err):
+		return nil
+	}
+	return unavailable(fmt.Errorf("%w: %w", errConnClosed, err))
+}
+
+// awaitHangUp tells a slow query from a frozen server: pgx has cancelled the
+// query, and only a server that is up closes its end in return.
+func (c *claim) awaitHangUp(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, hangUpTimeout)
+	defer cancel()
+	select {
+	case <-c.wire.CleanupDone():
+		return nil
+	case <-ctx.Done():
+		return unavailable(fmt.Errorf("no answer to a query or to its cancellation: %w", ctx.Err()))
+	}
+}
+
+// observe looks at the error of one of the handler's statements, and returns it.
+func (c *claim) observe(ctx context.Context, err error) error {
+	switch {
+	case err == nil, c.ended.Load(), c.outage != nil, c.handlerFault != nil:
+	case storageFailed(err):
+		c.outage = err
+	case !c.wire.IsClosed():
+	case tookTooLong(err):
+		c.handlerFault = err
+	case ctx.Err() != nil:
+		c.handlerFault = errInterrupted
+	default:
+		c.outage = err
+	}
+	return err
+}
+
+// tookTooLong reports whether the server closed the connection over one of its
+// limits on a transaction's length.
+func tookTooLong(err error) bool {
+	code := sqlState(err)
+	return code == codeIdleInTransaction || code == codeTransactionTimeout
+}
+
+func storageFailed(err error) bool {
+	code := sqlState(err)
+	return code == codeDiskFull || code == codeIOError
+}

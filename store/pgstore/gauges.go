@@ -1,0 +1,80 @@
+package pgstore
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+)
+
+// gaugeTimeout keeps a frozen database from using up a whole scrape.
+const gaugeTimeout = 3 * time.Second
+
+// backlog is what waits for one destination.
+type backlog struct {
+	depth, failing int64
+	ageSeconds     float64
+}
+
+func (r Relay) backlogs(ctx context.Context) (map[string]backlog, error) {
+	ctx, cancel := context.WithTimeout(ctx, gaugeTimeout)
+	defer cancel()
+	all := map[string]backlog{}
+	for name := range r.Publishers {
+		all[name] = backlog{}
+	}
+	rows, err := r.Pool.Query(ctx, `SELECT destination, count(*), count(*) FILTER (WHERE attempts > 0),
+		extract(epoch FROM clock_timestamp() - min(created_at))::float8 FROM backstop_outbox GROUP BY destination`)
+	if err != nil {
+		return nil, err
+	}
+	var name string
+	var b backlog
+	_, err = pgx.ForEachRow(rows, []any{&name, &b.depth, &b.failing, &b.ageSeconds}, func() error {
+		all[name] = b
+		return nil
+	})
+	return all, err
+}
+
+func (r Relay) registerGauges() (metric.Registration, error) {
+	meter := r.MeterProvider.Meter("github.com/backstop/backstop/store/pgstore")
+	depth, depthErr := meter.Int64ObservableGauge("backstop.outbox.depth",
+		metric.WithUnit("{message}"), metric.WithDescription("Messages in the outbox."))
+	failing, failingErr := meter.Int64ObservableGauge("backstop.outbox.failing",
+		metric.WithUnit("{message}"), metric.WithDescription("Messages in the outbox whose last publish failed."))
+	age, ageErr := meter.Float64ObservableGauge("backstop.outbox.age",
+		metric.WithUnit("s"), metric.WithDescription("Age of the oldest message in the outbox."))
+	if err := errors.Join(depthErr, failingErr, ageErr); err != nil {
+		return nil, err
+	}
+	return meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
+		all, err := r.backlogs(ctx)
+		if err != nil {
+			// An error from here could cost the service its other metrics too.
+			r.Logger.WarnContext(ctx, "cannot measure the outbox", "error", explain(err))
+			return nil
+		}
+		for name, b := range all {
+			destination := metric.WithAttributes(attribute.String("backstop.outbox.destination", name))
+			o.ObserveInt64(depth, b.depth, destination)
+			o.ObserveInt64(failing, b.failing, destination)
+			o.ObserveFloat64(age, b.ageSeconds, destination)
+		}
+		return nil
+	}, depth, failing, age)
+}
+
+// warnOfStrays leaves the rows alone, since another relay may know their destination.
+func (r Relay) warnOfStrays(ctx context.Context) {
+	all, _ := r.backlogs(ctx) // the lanes report an outage
+	for name, b := range all {
+		if r.Publishers[name] == nil && b.ageSeconds > time.Minute.Seconds() {
+			r.Logger.WarnContext(ctx, "outbox messages wait for a destination that this relay does not know: add it to Relay.Publishers",
+				"destination", name, "count", b.depth)
+		}
+	}
+}

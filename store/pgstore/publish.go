@@ -1,0 +1,52 @@
+package pgstore
+
+import (
+	"context"
+	"sync"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"go.opentelemetry.io/otel/propagation"
+)
+
+// publish sets the outcome of every row, within two publish timeouts.
+func (l *lane) publish(ctx context.Context, rows []*row) {
+	var calls sync.WaitGroup
+	alone := func(r *row) {
+		calls.Go(func() { r.err = l.send(ctx, r) })
+	}
+	byTopic := map[string][]*row{}
+	for _, r := range rows {
+		if r.attempts > 0 {
+			// In company, it would have its neighbours sent twice each time.
+			alone(r)
+		} else {
+			byTopic[r.topic] = append(byTopic[r.topic], r)
+		}
+	}
+	for _, group := range byTopic {
+		calls.Go(func() {
+			err := l.send(ctx, group...)
+			for _, r := range group {
+				r.err = err
+				// The error does not say which message was at fault.
+				if err != nil && len(group) > 1 && ctx.Err() == nil {
+					alone(r)
+				}
+			}
+		})
+	}
+	calls.Wait()
+}
+
+func (l *lane) send(ctx context.Context, rows ...*row) error {
+	ctx, cancel := context.WithTimeout(ctx, l.config.PublishTimeout)
+	defer cancel()
+	messages := make([]*message.Message, len(rows))
+	for i, r := range rows {
+		msg := message.NewMessage(string(r.uuid), r.payload)
+		msg.Metadata = decodeMetadata(r.metadata)
+		msg.SetContext(propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier(msg.Metadata)))
+		messages[i] = msg
+	}
+	return l.publisher.Publish(rows[0].topic, messages...)
+}

@@ -1,0 +1,118 @@
+package pgstore
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+type txKey struct{}
+
+// Tx returns the transaction in ctx, or [ErrNoTx].
+//
+// A handler's transaction commits when the handler has returned nil and its
+// follow-up messages are in the outbox. Its Commit and Rollback only return an
+// error; Begin gives a savepoint. It is not safe for concurrent use, and must
+// not be used after the handler returns.
+func Tx(ctx context.Context) (pgx.Tx, error) {
+	tx, ok := ctx.Value(txKey{}).(pgx.Tx)
+	if !ok {
+		return nil, ErrNoTx
+	}
+	return tx, nil
+}
+
+// WithTx returns a context in which [Tx] and [Outbox] find tx. It is for code
+// outside a handler, which begins and commits tx itself.
+func WithTx(ctx context.Context, tx pgx.Tx) context.Context {
+	return context.WithValue(ctx, txKey{}, tx)
+}
+
+// handlerTx keeps the handler from ending the transaction, and shows the claim
+// each error, since pgx does not remember why it closed a connection.
+type handlerTx struct {
+	pgx.Tx
+	claim     *claim
+	savepoint bool
+}
+
+func (t handlerTx) Begin(ctx context.Context) (pgx.Tx, error) {
+	nested, err := t.Tx.Begin(ctx)
+	if err != nil {
+		return nil, t.claim.observe(ctx, err)
+	}
+	return handlerTx{Tx: nested, claim: t.claim, savepoint: true}, nil
+}
+
+func (t handlerTx) Commit(ctx context.Context) error {
+	if !t.savepoint {
+		return errNotYours
+	}
+	return t.claim.observe(ctx, t.Tx.Commit(ctx))
+}
+
+func (t handlerTx) Rollback(ctx context.Context) error {
+	if !t.savepoint {
+		return errNotYours
+	}
+	return t.claim.observe(ctx, t.Tx.Rollback(ctx))
+}
+
+func (t handlerTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
+	tag, err := t.Tx.Exec(ctx, sql, args...)
+	return tag, t.claim.observe(ctx, err)
+}
+
+func (t handlerTx) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDescription, error) {
+	statement, err := t.Tx.Prepare(ctx, name, sql)
+	return statement, t.claim.observe(ctx, err)
+}
+
+func (t handlerTx) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, source pgx.CopyFromSource) (int64, error) {
+	n, err := t.Tx.CopyFrom(ctx, table, columns, source)
+	return n, t.claim.observe(ctx, err)
+}
+
+func (t handlerTx) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	rows, err := t.Tx.Query(ctx, sql, args...)
+	return observedRows{rows, t.observer(ctx)}, t.claim.observe(ctx, err)
+}
+
+func (t handlerTx) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	return observedRow{t.Tx.QueryRow(ctx, sql, args...), t.observer(ctx)}
+}
+
+func (t handlerTx) SendBatch(ctx context.Context, batch *pgx.Batch) pgx.BatchResults {
+	return observedBatch{t.Tx.SendBatch(ctx, batch), t.observer(ctx)}
+}
+
+func (t handlerTx) observer(ctx context.Context) func(error) error {
+	return func(err error) error { return t.claim.observe(ctx, err) }
+}
+
+type observedRows struct {
+	pgx.Rows
+	observe func(error) error
+}
+
+func (r observedRows) Err() error { return r.observe(r.Rows.Err()) }
+
+func (r observedRows) Close() {
+	r.Rows.Close()
+	_ = r.Err()
+}
+
+type observedRow struct {
+	row     pgx.Row
+	observe func(error) error
+}
+
+func (r observedRow) Scan(dest ...any) error { return r.observe(r.row.Scan(dest...)) }
+
+type observedBatch struct {
+	pgx.BatchResults
+	observe func(error) error
+}
+
+func (b observedBatch) Close() error { return b.observe(b.BatchResults.Close()) }

@@ -1,0 +1,98 @@
+// Package redisstore keeps idempotency keys in Redis 6.2 or later: one server,
+// Sentinel, Cluster or a Ring.
+//
+// A key is the prefix followed by [store.Key.String]. While a handler runs, its
+// value is "running:" and an owner token, and it expires with the lease. Once
+// done, its value is "1", and it expires with the retention time.
+//
+// Redis cannot make a handler's effect and the done mark atomic: a crash
+// between them repeats the effect, and so does a mark lost to eviction, a
+// failover or a restart without persistence. Set maxmemory-policy to
+// noeviction, and see package pgstore for effects that must happen once.
+//
+// Calls made at the same time share a round trip, so go-redis hooks see
+// pipelines of EVALSHA that carry no caller's context. An account needs EVAL,
+// EVALSHA, GET, SET, PEXPIRE and DEL on the prefix.
+package redisstore
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/backstop/backstop/store"
+)
+
+// Config adjusts a [Store]. The zero value is safe.
+type Config struct {
+	// Prefix starts every key. Default: "backstop:".
+	Prefix string
+	// ShardingProxy must be set if a plain client talks to a proxy that sends
+	// a script to the shard of its first key, whatever the other keys are.
+	// Cluster and Ring clients, and servers that answer CROSSSLOT, don't need
+	// it. Default: false.
+	ShardingProxy bool
+}
+
+// Store is a [store.Store] in Redis. It runs no goroutine while idle, and so
+// needs no closing.
+type Store struct {
+	prefix  string
+	owner   string
+	claims  atomic.Uint64
+	batcher batcher
+}
+
+// New returns a store with the default [Config]. The client stays the caller's
+// to close.
+func New(client redis.UniversalClient) *Store { return NewWithConfig(client, Config{}) }
+
+// NewWithConfig is [New] with settings.
+func NewWithConfig(client redis.UniversalClient, config Config) *Store {
+	return &Store{
+		prefix:  cmp.Or(config.Prefix, "backstop:"),
+		owner:   "running:" + rand.Text()[:16] + "-",
+		batcher: batcher{script: newScript(client, config.ShardingProxy)},
+	}
+}
+
+// Claim implements [store.Store].
+func (s *Store) Claim(ctx context.Context, key store.Key, terms store.Terms) (store.Claim, error) {
+	c := &claim{
+		batcher: &s.batcher,
+		key:     s.prefix + key.String(),
+		token:   s.owner + strconv.FormatUint(s.claims.Add(1), 36),
+		terms:   terms.WithDefaults(),
+	}
+	if err := c.send(ctx, verbClaim, c.terms.Lease); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+type claim struct {
+	batcher    *batcher
+	key, token string
+	terms      store.Terms
+}
+
+func (c *claim) Context(parent context.Context) context.Context { return parent }
+
+func (c *claim) Transactional() bool { return false }
+
+func (c *claim) Renew(ctx context.Context) error { return c.send(ctx, verbRenew, c.terms.Lease) }
+
+func (c *claim) Complete(ctx context.Context) error {
+	return c.send(ctx, verbComplete, c.terms.Retention)
+}
+
+func (c *claim) Release(ctx context.Context) error { return c.send(ctx, verbRelease, 0) }
+
+func (c *claim) send(ctx context.Context, verb byte, ttl time.Duration) error {
+	return c.batcher.do(ctx, &step{verb: verb, key: c.key, token: c.token, ttl: ttl})
+}

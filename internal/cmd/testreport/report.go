@@ -91,7 +91,8 @@ func (r *report) endTest(e event) {
 }
 
 func (r *report) endPackage(e event) {
-	if e.Action == "fail" {
+	switch e.Action {
+	case "fail":
 		// A panic or a timeout leaves tests without an ending.
 		for _, t := range r.running[e.Package] {
 			if t.name != "" {
@@ -102,7 +103,7 @@ func (r *report) endPackage(e event) {
 		if !slices.Contains(r.blamed, e.Package) {
 			r.failures = append(r.failures, e.Package)
 		}
-	} else if e.Action == "pass" {
+	case "pass":
 		verdict := "ok  "
 		if slices.Contains(r.blamed, e.Package) {
 			verdict = "FAIL"

@@ -1,0 +1,74 @@
+package pgstore_test
+
+import (
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/backstop/backstop/internal/testenv"
+	"github.com/backstop/backstop/store"
+	"github.com/backstop/backstop/store/pgstore"
+)
+
+func wantGolden(t *testing.T, name, got string) {
+	t.Helper()
+	if golden, _ := os.ReadFile("testdata/" + name); got != string(golden) {
+		t.Errorf("differs from testdata/%s:\n%s", name, got)
+	}
+}
+
+func TestReleasedMigrationsNeverChange(t *testing.T) {
+	wantGolden(t, "schema.golden", strings.Join(pgstore.Migrations(), "\n"))
+}
+
+func TestStoredRowsAndLocksNeverChange(t *testing.T) {
+	db := open(t)
+	a := begin(t, pgstore.New(db.Pool), "A-1")
+	msg := messages(a.ctx, "E-1")[0]
+	msg.Payload, msg.Metadata = []byte(`{}`), map[string]string{"b": "", "a": "1"}
+	want(t, pgstore.Outbox{Destination: "orders"}.Publish("order.charged", msg), nil)
+
+	var got string
+	want(t, a.tx.QueryRow(a.ctx, `SELECT concat_ws(E'\n',
+		(SELECT concat_ws(' ', 'inbox', encode(key, 'escape'), expires_at - now()) FROM backstop_inbox),
+		(SELECT concat_ws(' ', 'outbox', destination, topic, uuid, metadata, payload, attempts) FROM backstop_outbox),
+		(SELECT string_agg(concat_ws(' ', mode, classid, objid), E'\n' ORDER BY mode) FROM pg_locks
+			WHERE locktype = 'advisory' AND pid = pg_backend_pid()), '')`).Scan(&got), nil)
+	wantGolden(t, "rows.golden", got)
+}
+
+func TestInstancesMayMigrateAtOnce(t *testing.T) {
+	db := connect(t, testenv.Postgres(t), 8)
+	var instances sync.WaitGroup
+	for range 16 {
+		instances.Go(func() {
+			if err := pgstore.Migrate(t.Context(), db.Pool); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	instances.Wait()
+	db.wantCount("backstop_schema", len(pgstore.Migrations()))
+}
+
+func TestMigrateAcceptsASchemaFromAnotherToolOrANewerRelease(t *testing.T) {
+	db := connect(t, testenv.Postgres(t), 1)
+	for _, sql := range pgstore.Migrations() {
+		db.exec(sql)
+	}
+	db.exec(`SET default_transaction_read_only = on`)
+	want(t, pgstore.Migrate(t.Context(), db.Pool), nil)
+	db.exec(`RESET default_transaction_read_only`)
+	db.exec(`INSERT INTO backstop_schema VALUES (99)`)
+	want(t, pgstore.Migrate(t.Context(), db.Pool), nil)
+}
+
+func TestMissingTablesHoldMessagesAndNameTheFix(t *testing.T) {
+	s := pgstore.New(connect(t, testenv.Postgres(t), 2).Pool)
+	for range 3 {
+		err := handle(t.Context(), s, "A-1")
+		want(t, err, store.ErrUnavailable)
+		wantText(t, err, "pgstore.Migrate")
+	}
+}

@@ -1,0 +1,79 @@
+package router
+
+import (
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"time"
+
+	"github.com/backstop/backstop/broker"
+)
+
+// Permanent marks err as one that another attempt cannot mend, so the message
+// is parked at once. It returns nil if err is nil.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &ruling{action: broker.Park, reason: broker.Permanent, err: err}
+}
+
+// RetryAfter asks for the next attempt after d, in place of the retry policy's
+// wait. It spends an attempt like any other error. It returns nil if err is nil.
+func RetryAfter(d time.Duration, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &ruling{action: broker.Retry, delay: d, err: err}
+}
+
+// Postpone asks for the message again after d, and spends no attempt: a message
+// can be postponed for ever. The cause is for logs and traces, and may be nil.
+func Postpone(d time.Duration, cause error) error {
+	if cause == nil {
+		cause = fmt.Errorf("postponed by %v", d)
+	}
+	return &ruling{action: broker.Postpone, delay: d, err: cause}
+}
+
+// VerdictOf returns the verdict that err, or the outermost of its causes that has
+// a wish, asks for. Its Action is empty for an ordinary error.
+func VerdictOf(err error) broker.Verdict {
+	r, ok := errors.AsType[*ruling](err)
+	if !ok {
+		return broker.Verdict{Err: err}
+	}
+	return broker.Verdict{Action: r.action, Delay: max(0, min(r.delay, broker.MaxDelay)), Reason: r.reason, Err: err}
+}
+
+// ruling is an error that says what should become of its message.
+type ruling struct {
+	action broker.Action
+	delay  time.Duration
+	reason broker.Reason
+	err    error
+}
+
+func (r *ruling) Error() string { return r.err.Error() }
+func (r *ruling) Unwrap() error { return r.err }
+
+func undecodable(err error) error {
+	return &ruling{action: broker.Park, reason: broker.Undecodable, err: err}
+}
+
+// PanicError is the error that a panic in a handler or a middleware becomes.
+type PanicError struct {
+	// Value is what was passed to panic.
+	Value any
+	// Stack is the trace of the goroutine that panicked.
+	Stack []byte
+}
+
+func (e *PanicError) Error() string { return fmt.Sprintf("panic: %v", e.Value) }
+
+// catch, when deferred, turns a panic into *err.
+func catch(err *error) {
+	if v := recover(); v != nil {
+		*err = &PanicError{Value: v, Stack: debug.Stack()}
+	}
+}

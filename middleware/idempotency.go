@@ -1,0 +1,214 @@
+package middleware
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/internal/scope"
+	"github.com/backstop/backstop/router"
+	"github.com/backstop/backstop/store"
+)
+
+const (
+	// storeHold is the valve's reason while the store is down.
+	storeHold = "the idempotency store is unavailable"
+	// storePause is the wait before the store is asked about a message again.
+	storePause = time.Second
+	// storeTimeout is how long one call to the store may take.
+	storeTimeout = 15 * time.Second
+)
+
+// Idempotency runs the handler once for a message and its duplicates.
+//
+// It claims the message's key in Store, keeps the claim alive while the handler
+// runs, and marks the key as done on success. A failure releases the key. A
+// duplicate of a done message is acknowledged. A duplicate of a running one, and
+// any message while the store is down, is postponed and spends no attempt. A
+// message with no key is handled unguarded.
+//
+// Unless the store is transactional, a crash between the handler's effect and the
+// done mark repeats the effect: pass [broker.Delivery.IdempotencyKey] to outside
+// services.
+type Idempotency struct {
+	// Store remembers the keys. It is required.
+	Store store.Store
+	// Scope keeps apart consumers that see the same message. On an adapter it
+	// defaults to the queue. On a plain subscriber any number of consumers may
+	// read one topic, so give each a scope of its own.
+	Scope string
+	// Key identifies a message, or returns "" if it cannot. See [HeaderKey],
+	// [JSONKey] and [BodyKey]. Default: the message's ID, together with its source
+	// if it is a CloudEvent.
+	Key func(*message.Message) string
+	// Lease is how long a dead process holds up the messages that it had claimed.
+	// A live handler may run for longer. Default: 10 seconds.
+	Lease time.Duration
+	// Retention is how long duplicates are recognised. Default: 24 hours.
+	Retention time.Duration
+}
+
+var errNoScope = errors.New("middleware.Idempotency needs a Scope on a plain subscriber, where other consumers " +
+	`of the topic would take each other's messages for duplicates: name this one, as in "billing.charge"`)
+
+// Middleware implements [router.Middleware].
+func (i Idempotency) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	if err := i.validate(); err != nil {
+		return misconfigured(err)
+	}
+	if i.Key == nil {
+		i.Key = defaultKey
+	}
+	g := &guard{config: i, next: next, terms: store.Terms{Lease: i.Lease, Retention: i.Retention}.WithDefaults()}
+	return handler(g.handle)
+}
+
+// Check reports bad fields, a wrong place in the stack and a missing Scope.
+func (i Idempotency) Check(s router.Setup) error {
+	var ambiguous error
+	if !s.CanPark && i.Scope == "" {
+		ambiguous = errNoScope
+	}
+	return check(i, s, i.validate(), ambiguous)
+}
+
+func (i Idempotency) validate() error {
+	var noStore error
+	if i.Store == nil {
+		noStore = errors.New("middleware.Idempotency has no Store: use redisstore.New, pgstore.New or store.NewMemory")
+	}
+	return errors.Join(noStore, checkDuration("Idempotency.Lease", i.Lease), checkDuration("Idempotency.Retention", i.Retention))
+}
+
+// guard is Idempotency on one route.
+type guard struct {
+	config Idempotency
+	terms  store.Terms
+	next   message.HandlerFunc
+
+	warnOnce sync.Once
+	down     atomic.Bool
+	// unacked maps a *message.Message that awaits a stock router's ack to a
+	// function that gives its claim up.
+	unacked sync.Map
+}
+
+func (g *guard) handle(c call) ([]*message.Message, error) {
+	key := store.Key{Scope: g.scope(c), ID: g.config.Key(c.msg)}
+	if key.Scope == "" {
+		return nil, c.refuse(errNoScope)
+	}
+	if key.ID == "" {
+		return g.unguarded(c)
+	}
+	c.IdempotencyKey = key.String()
+	stock := c.inStockRouter()
+	if stock {
+		g.abandon(c.msg)
+	}
+
+	claim, err := g.claim(c, key)
+	switch {
+	case errors.Is(err, store.ErrDone):
+		observerOf(c).duplicate("done")
+		return nil, nil
+	case errors.Is(err, store.ErrRunning):
+		observerOf(c).duplicate("running")
+		return nil, c.postpone(min(storePause, g.terms.Lease), err)
+	case err != nil:
+		return nil, g.outage(c, err)
+	}
+	return g.run(c, claim, stock)
+}
+
+func (g *guard) scope(c call) string {
+	if g.config.Scope != "" {
+		return g.config.Scope
+	}
+	if c.CanPark {
+		return c.Queue
+	}
+	// No other process shares this store, and a router's handlers have distinct names.
+	if _, private := g.config.Store.(*store.Memory); private {
+		return c.Queue + "/" + c.route()
+	}
+	return ""
+}
+
+func (g *guard) unguarded(c call) ([]*message.Message, error) {
+	g.warnOnce.Do(func() {
+		c.logger().Warn("a message has no idempotency key, so its duplicates would be handled too: " +
+			"have the producer set an ID, or set middleware.Idempotency.Key (logged once for the route)")
+	})
+	observerOf(c).unguarded()
+	c.IdempotencyKey = ""
+	return g.next(c.msg)
+}
+
+func (g *guard) claim(c call, key store.Key) (store.Claim, error) {
+	ctx, cancel := context.WithTimeout(c.ctx, storeTimeout)
+	defer cancel()
+	claim, err := g.config.Store.Claim(ctx, key, g.terms)
+	if err == nil || errors.Is(err, store.ErrDone) || errors.Is(err, store.ErrRunning) {
+		scope.From(c.ctx).Release(storeHold)
+		if g.down.Load() && g.down.Swap(false) {
+			c.logger().Info("the idempotency store is back")
+		}
+	}
+	return claim, err
+}
+
+// outage postpones the message and stops the route from fetching more.
+func (g *guard) outage(c call, err error) error {
+	if c.ended() {
+		return err
+	}
+	if !g.down.Swap(true) {
+		c.logger().Error("the idempotency store is unavailable: messages wait until it is back", "error", err)
+	}
+	scope.From(c.ctx).Hold(storeHold, storePause)
+	return c.postpone(storePause, err)
+}
+
+var errLateFollowUp = errors.New("a stock router would publish the returned messages after the transaction has " +
+	"committed, and lose them if that failed: publish them to pgstore's Outbox inside the handler")
+
+// run calls the handler under claim, and sees to it that the claim is ended.
+func (g *guard) run(c call, claim store.Claim, stock bool) ([]*message.Message, error) {
+	l := keep(c.ctx, claim, g.terms.Lease)
+	out, err := c.attempt(claim.Context(l.ctx), g.next)
+	c.detach(out)
+	if err == nil && stock && claim.Transactional() && len(out) > 0 {
+		err = router.Permanent(errLateFollowUp)
+	}
+	switch {
+	case err != nil:
+		return nil, g.fail(c, l, err)
+	case claim.Transactional():
+		if err := g.commit(c, l); err != nil {
+			return nil, err
+		}
+	case stock:
+		g.completeOnAck(c, l)
+	default:
+		g.complete(c, l)
+	}
+	return out, nil
+}
+
+// fail releases the claim, and spends no attempt if the store is to blame.
+func (g *guard) fail(c call, l *lease, err error) error {
+	lost := l.lost()
+	if releaseErr := l.end(l.claim.Release); releaseErr != nil && l.claim.Transactional() {
+		return g.outage(c, fmt.Errorf("%w, which failed the handler: %w", releaseErr, err))
+	}
+	if lost != nil && !c.ended() {
+		return c.postpone(min(storePause, g.terms.Lease), fmt.Errorf("%w, which stopped the handler: %w", lost, err))
+	}
+	return err
+}

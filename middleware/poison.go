@@ -1,0 +1,127 @@
+package middleware
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
+	"github.com/backstop/backstop/internal/wire"
+	"github.com/backstop/backstop/router"
+)
+
+// Poison parks a message whose error nothing inside it will retry, with the
+// reason, error, route, origin and times in its headers. With no [Retry] inside,
+// that is any error but a postponement.
+//
+// An adapter parks in the queue's dead-letter queue, and needs no fields. A plain
+// Watermill subscriber has none, so there Poison publishes a copy to Topic and
+// then lets the message be acknowledged. While that publish fails, it holds the
+// message and tries again.
+type Poison struct {
+	// Publisher and Topic are where a plain subscriber's messages are parked. A
+	// route on an adapter ignores them.
+	Publisher message.Publisher
+	Topic     string
+}
+
+// Middleware implements [router.Middleware].
+func (p Poison) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	if err := p.validate(); err != nil {
+		return misconfigured(err)
+	}
+	return handler(func(c call) ([]*message.Message, error) {
+		out, err := c.attempt(c.ctx, next)
+		if err == nil || c.ended() {
+			return out, err
+		}
+		// A RetryAfter error that no Retry has granted would come back for ever.
+		granted := c.Verdict.Action == broker.Retry
+		v := c.verdict(err)
+		if granted || v.Action == broker.Postpone {
+			c.Verdict = v
+			return out, err
+		}
+		c.Verdict = broker.Verdict{Action: broker.Park, Reason: cmp.Or(v.Reason, broker.Exhausted), Err: v.Err}
+		if c.CanPark || p.Publisher == nil {
+			return out, err
+		}
+		return nil, p.park(c)
+	})
+}
+
+// park returns nil once the copy is published, and an error only if the message
+// is taken back first.
+func (p Poison) park(c call) error {
+	v, observer, logger := c.Verdict, observerOf(c), c.logger()
+	observer.stamp(c)
+	for pause := 100 * time.Millisecond; ; pause = min(2*pause, 10*time.Second) {
+		err := p.Publisher.Publish(p.Topic, parkedCopy(c))
+		if err == nil {
+			break
+		}
+		logger.Error("cannot park the message: holding it and trying again", "topic", p.Topic, "error", err)
+		if !sleep(c.ctx, pause) {
+			c.Verdict = broker.Verdict{}
+			return fmt.Errorf("park the message on topic %q: %w", p.Topic, err)
+		}
+	}
+	observer.parked(v)
+	logger.Error("message parked", "topic", p.Topic, "reason", v.Reason, "attempt", c.Attempt, "error", v.Err)
+	return nil
+}
+
+func parkedCopy(c call) *message.Message {
+	parked := c.msg.Copy()
+	parked.SetContext(context.WithoutCancel(c.ctx))
+	headers, at := parked.Metadata, now()
+	for name, value := range c.Stamp {
+		if _, ok := headers[name]; !ok {
+			headers[name] = value
+		}
+	}
+	headers[wire.FailureReason] = string(c.Verdict.Reason)
+	headers[wire.FailureError] = wire.CutError(c.Verdict.Err.Error())
+	headers[wire.FailureQueue] = c.Queue
+	headers[wire.FailureRoute] = c.route()
+	headers[wire.FailureAttempts] = strconv.Itoa(c.Attempt)
+	headers[wire.FailureFirstAt] = cmp.Or(c.Stamp[wire.FailureFirstAt], at)
+	headers[wire.FailureAt] = at
+	headers[wire.OriginalQueue] = c.Queue
+	headers[wire.OriginalExchange] = c.Exchange
+	headers[wire.OriginalRoutingKey] = cmp.Or(c.RoutingKey, c.Queue)
+	delete(headers, plan.DefaultRetryHeader)
+	if c.Attempt > 1 {
+		headers[plan.DefaultRetryHeader] = strconv.Itoa(c.Attempt - 1)
+	}
+	return parked
+}
+
+func now() string { return time.Now().UTC().Format(wire.TimeFormat) }
+
+// Check reports a wrong place in the stack, and a route with nowhere to park.
+func (p Poison) Check(s router.Setup) error {
+	var nowhere error
+	switch {
+	case s.CanPark:
+	case p.Publisher == nil && p.Topic == "":
+		nowhere = errors.New("middleware.Poison has nowhere to park, because the subscriber has no dead-letter queue: " +
+			"set its Publisher and Topic")
+	case p.Topic == s.Topic:
+		nowhere = fmt.Errorf("middleware.Poison.Topic is %q, which the route itself consumes: park on another topic", p.Topic)
+	}
+	return check(p, s, p.validate(), nowhere)
+}
+
+func (p Poison) validate() error {
+	if (p.Publisher == nil) != (p.Topic == "") {
+		return errors.New("middleware.Poison has only one of Publisher and Topic: set both")
+	}
+	return nil
+}

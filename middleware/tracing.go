@@ -1,0 +1,115 @@
+package middleware
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/backstop/backstop/router"
+)
+
+// Tracing reports spans and metrics by OpenTelemetry's messaging conventions, and
+// counts retries, postponements, parks and duplicates. It carries the trace
+// through waits, parking and follow-up messages, so that one trace shows a
+// message's whole life. With no SDK set up it only passes the trace on.
+type Tracing struct {
+	// TracerProvider and MeterProvider default to the global ones.
+	TracerProvider trace.TracerProvider
+	MeterProvider  metric.MeterProvider
+	// Propagator defaults to the global one if that has been set, and otherwise
+	// to W3C trace context and baggage.
+	Propagator propagation.TextMapPropagator
+}
+
+// Middleware implements [router.Middleware].
+func (t Tracing) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	tel := newTelemetry(t)
+	return handler(func(c call) ([]*message.Message, error) {
+		op := tel.operation(process, cmp.Or(c.System, unknownSystem), c.Queue, c.route())
+		ctx, span := tel.tracer.Start(tel.parent(c), op.spanName, op.spanOptions...)
+		if !span.SpanContext().IsValid() && !span.IsRecording() && !tel.measuring(ctx) {
+			out, err := c.attempt(ctx, next)
+			tel.passOn(ctx, out)
+			return out, err
+		}
+		defer span.End()
+		if span.IsRecording() {
+			describe(span, c.RoutingKey, c.msg)
+		}
+		o := &observer{telemetry: tel, op: op, span: span, record: c.Delivery}
+		o.ctx = context.WithValue(ctx, observerKey{}, o)
+		start := time.Now()
+		out, err := c.attempt(o.ctx, next)
+		o.finish(c, err, time.Since(start))
+		tel.passOn(ctx, out)
+		return out, err
+	})
+}
+
+// Check reports a wrong place in the stack.
+func (t Tracing) Check(s router.Setup) error { return check(t, s) }
+
+func (t Tracing) propagator() propagation.TextMapPropagator {
+	if t.Propagator != nil {
+		return t.Propagator
+	}
+	global := otel.GetTextMapPropagator()
+	if len(global.Fields()) > 0 {
+		return global
+	}
+	// The global one starts to act if it is set later.
+	return propagation.NewCompositeTextMapPropagator(propagation.TraceContext{}, propagation.Baggage{}, global)
+}
+
+// parent continues the message's trace, or else that of an earlier attempt which
+// waited in this process.
+func (t *telemetry) parent(c call) context.Context {
+	ctx := c.ctx
+	if len(c.Stamp) > 0 {
+		ctx = t.propagator.Extract(ctx, carrier(c.Stamp))
+	}
+	return t.propagator.Extract(ctx, carrier(c.msg.Metadata))
+}
+
+// passOn puts the trace on the messages that a stock router is about to publish.
+func (t *telemetry) passOn(ctx context.Context, out []*message.Message) {
+	for _, m := range out {
+		if m != nil {
+			t.inject(ctx, m)
+		}
+	}
+}
+
+func (t *telemetry) inject(ctx context.Context, m *message.Message) {
+	if m.Metadata == nil {
+		m.Metadata = message.Metadata{}
+	}
+	t.propagator.Inject(ctx, carrier(m.Metadata))
+}
+
+// carrier also reads the W3C headers as gateways from HTTP spell them.
+type carrier map[string]string
+
+func (c carrier) Get(key string) string {
+	if value, ok := c[key]; ok {
+		return value
+	}
+	switch key {
+	case "traceparent":
+		return c["Traceparent"]
+	case "tracestate":
+		return c["Tracestate"]
+	case "baggage":
+		return c["Baggage"]
+	}
+	return ""
+}
+
+func (c carrier) Set(key, value string) { c[key] = value }
+func (c carrier) Keys() []string        { return propagation.MapCarrier(c).Keys() }

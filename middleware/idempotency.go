@@ -116,6 +116,7 @@ func (g *guard) handle(c call) ([]*message.Message, error) {
 	switch {
 	case errors.Is(err, store.ErrDone):
 		observerOf(c).duplicate("done")
+		noteSkipped(c)
 		return nil, nil
 	case errors.Is(err, store.ErrRunning):
 		observerOf(c).duplicate("running")

@@ -64,6 +64,13 @@ func (o *observer) unguarded() {
 	}
 }
 
+func (o *observer) opened() {
+	if o != nil {
+		o.trips.Add(o.ctx, 1, o.op.add...)
+		o.span.AddEvent("backstop.breaker.open")
+	}
+}
+
 // stamp has the message's copies continue this trace, if it came with none.
 func (o *observer) stamp(c call) {
 	if o == nil {

@@ -25,6 +25,10 @@ func placeOf(m router.Middleware) place {
 		return place{"Poison", 2}
 	case Retry, *Retry:
 		return place{"Retry", 3}
+	case Breaker, *Breaker:
+		return place{"Breaker", 4}
+	case RateLimit, *RateLimit:
+		return place{"RateLimit", 4}
 	case Idempotency, *Idempotency:
 		return place{"Idempotency", 5}
 	case Timeout, *Timeout:
@@ -38,7 +42,7 @@ func checkOrder(m router.Middleware, s router.Setup) error {
 	own := placeOf(m)
 	for _, outer := range outside(s) {
 		switch other := placeOf(outer); {
-		case other == own:
+		case other == own && own != placeOf(RateLimit{}): // a limit a second and one an hour add up
 			return fmt.Errorf("middleware.%s is in the stack twice: keep one", own.name)
 		case other.rank > own.rank:
 			return fmt.Errorf("middleware.%s comes before middleware.%s: the order, outermost first, is %s",

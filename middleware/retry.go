@@ -2,6 +2,7 @@ package middleware
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -43,20 +44,8 @@ type Retry struct {
 	If, Unless func(error) bool
 }
 
-// Is returns a rule for [Retry] or [Breaker] that picks an error if it, or any
-// of its causes, is one of targets.
-func Is(targets ...error) func(error) bool {
-	return func(err error) bool {
-		return slices.ContainsFunc(targets, func(target error) bool { return errors.Is(err, target) })
-	}
-}
-
-// As is a rule for [Retry] or [Breaker] that picks an error if it, or any of its
-// causes, has type E. Name it without calling it: As[*net.OpError].
-func As[E error](err error) bool {
-	_, ok := errors.AsType[E](err)
-	return ok
-}
+// retryKey shows a Breaker further in the Retry whose rules it should respect.
+type retryKey struct{}
 
 // Middleware implements [router.Middleware].
 func (r Retry) Middleware(next message.HandlerFunc) message.HandlerFunc {
@@ -65,8 +54,12 @@ func (r Retry) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	}
 	r = r.withDefaults()
 	return handler(func(c call) ([]*message.Message, error) {
+		ctx := c.ctx
+		if r.If != nil || r.Unless != nil {
+			ctx = context.WithValue(ctx, retryKey{}, &r)
+		}
 		for {
-			out, err := c.attempt(c.ctx, next)
+			out, err := c.attempt(ctx, next)
 			if err == nil || c.ended() {
 				return out, err
 			}
@@ -95,7 +88,7 @@ func (r Retry) decide(asked broker.Verdict, attempt int) (v broker.Verdict, imme
 	switch {
 	case asked.Action == broker.Park, asked.Action == broker.Postpone:
 		return asked, false
-	case asked.Action == "" && !r.retries(asked.Err):
+	case asked.Action == "" && !picks(r.If, r.Unless, asked.Err):
 		return broker.Verdict{Action: broker.Park, Reason: broker.Permanent, Err: asked.Err}, false
 	case attempt >= r.MaxAttempts:
 		return broker.Verdict{Action: broker.Park, Reason: broker.Exhausted, Err: asked.Err}, false
@@ -105,10 +98,6 @@ func (r Retry) decide(asked broker.Verdict, attempt int) (v broker.Verdict, imme
 		return broker.Verdict{Action: broker.Retry, Err: asked.Err}, true
 	}
 	return broker.Verdict{Action: broker.Retry, Delay: r.wait(attempt - r.Immediate), Err: asked.Err}, false
-}
-
-func (r Retry) retries(err error) bool {
-	return (r.If == nil || r.If(err)) && (r.Unless == nil || !r.Unless(err))
 }
 
 // wait returns the nth wait, counting from 1.

@@ -42,7 +42,7 @@ type telemetry struct {
 	processDuration, sendDuration metric.Float64Histogram
 	consumed, sent                metric.Int64Counter
 	retries, postponements, parks metric.Int64Counter
-	duplicates, withoutKey        metric.Int64Counter
+	duplicates, withoutKey, trips metric.Int64Counter
 
 	last atomic.Pointer[operation]
 }
@@ -82,6 +82,7 @@ func newTelemetry(config Tracing) *telemetry {
 		postponements:   counter("backstop.postponements", "Messages put off with no attempt spent."),
 		parks:           counter("backstop.parks", "Messages given up on."),
 		duplicates:      counter("backstop.duplicates", "Messages whose key was done or running."),
+		trips:           counter("backstop.breaker.trips", "Messages whose failure opened the breaker."),
 		withoutKey:      counter("backstop.unguarded", "Messages handled with no idempotency key."),
 	}
 }
@@ -89,7 +90,8 @@ func newTelemetry(config Tracing) *telemetry {
 // measuring asks each instrument of a route, since a view may drop any of them.
 func (t *telemetry) measuring(ctx context.Context) bool {
 	return t.processDuration.Enabled(ctx) || t.consumed.Enabled(ctx) || t.retries.Enabled(ctx) ||
-		t.postponements.Enabled(ctx) || t.parks.Enabled(ctx) || t.duplicates.Enabled(ctx) || t.withoutKey.Enabled(ctx)
+		t.postponements.Enabled(ctx) || t.parks.Enabled(ctx) || t.duplicates.Enabled(ctx) ||
+		t.withoutKey.Enabled(ctx) || t.trips.Enabled(ctx)
 }
 
 // operation holds what is the same for every message to or from one destination.

@@ -1,0 +1,155 @@
+package middleware
+
+import (
+	"hash/maphash"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/backstop/backstop/internal/scope"
+)
+
+const (
+	breakerHold = "the breaker is open"
+	// maxFailures bounds the messages that a circuit remembers.
+	maxFailures = 10_000
+	// maxProbeDoublings bounds how many pauses a failed probe sits out, to 8.
+	maxProbeDoublings = 3
+)
+
+// circuit is the state of one route's Breaker. It counts messages where the usual
+// breakers count calls, which one message that keeps coming back would trip.
+type circuit struct {
+	config Breaker
+	seed   maphash.Seed
+	// troubled is set from a failure to the next success. While it is not, a
+	// message takes no lock.
+	troubled atomic.Bool
+
+	mu       sync.Mutex
+	failures map[uint64]failure
+	open     bool
+	probing  bool
+	probeAt  time.Time
+}
+
+// failure is what is known of one message that has failed since the last success.
+type failure struct {
+	at     time.Time
+	probes int
+	// sparedSince is when its failures as a probe began to cost it nothing.
+	sparedSince time.Time
+}
+
+func newCircuit(config Breaker) *circuit {
+	return &circuit{config: config, seed: maphash.MakeSeed(), failures: map[uint64]failure{}}
+}
+
+func (s *circuit) identify(c call) uint64 {
+	if c.ID != "" {
+		return maphash.String(s.seed, c.ID)
+	}
+	return maphash.Bytes(s.seed, c.msg.Payload)
+}
+
+// admit says whether the message may run, and whether it is the probe.
+func (s *circuit) admit(c call) (admitted, probe bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.open {
+		return true, false
+	}
+	turn := s.probeAt
+	// One that has failed may be at fault itself, so others get the first chance.
+	if _, failed := s.failures[s.identify(c)]; failed {
+		turn = turn.Add(s.config.Pause)
+	}
+	if s.probing || time.Now().Before(turn) {
+		return false, false
+	}
+	s.probing = true
+	return true, true
+}
+
+func (s *circuit) succeeded(c call, probe bool) {
+	if !s.troubled.Load() {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.open && !probe {
+		return // it began before the breaker opened
+	}
+	clear(s.failures)
+	s.troubled.Store(false)
+	if s.open {
+		s.open, s.probing = false, false
+		scope.From(c.ctx).Release(breakerHold)
+		c.logger().Info("the breaker closed: the route resumes")
+	}
+}
+
+// undecided makes way for another probe at once.
+func (s *circuit) undecided() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.probing = false
+}
+
+// failed returns how long to postpone the message, or 0 if the failure stands.
+func (s *circuit) failed(c call, probe bool, err error) time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.troubled.Store(true)
+	id, now := s.identify(c), time.Now()
+	if s.open && len(s.failures) >= maxFailures {
+		clear(s.failures)
+	}
+	f := s.failures[id]
+	f.at = now
+	s.failures[id] = f
+
+	switch {
+	case probe:
+		s.probing = false
+		s.pause(c, now)
+		c.logger().Warn("the breaker's probe failed: the route stays paused", "error", err)
+		return s.spare(id, now)
+	case s.open:
+		return s.config.Pause
+	case !s.reached(now):
+		return 0
+	}
+	s.open = true
+	s.pause(c, now)
+	observerOf(c).opened()
+	c.logger().Error("the breaker opened: the route is paused until a probe succeeds", "error", err)
+	return s.config.Pause
+}
+
+func (s *circuit) reached(now time.Time) bool {
+	if len(s.failures) >= s.config.Threshold {
+		maps.DeleteFunc(s.failures, func(_ uint64, f failure) bool { return now.Sub(f.at) > s.config.Window })
+	}
+	return len(s.failures) >= s.config.Threshold
+}
+
+func (s *circuit) pause(c call, now time.Time) {
+	s.probeAt = now.Add(s.config.Pause)
+	scope.From(c.ctx).Hold(breakerHold, s.config.Pause)
+}
+
+// spare sends a failed probe away for longer each time, so that others get a turn.
+func (s *circuit) spare(id uint64, now time.Time) (wait time.Duration) {
+	f := s.failures[id]
+	f.probes++
+	wait = s.config.Pause << min(f.probes, maxProbeDoublings)
+	if f.probes == 1 {
+		f.sparedSince = now
+	} else if now.Sub(f.sparedSince) >= s.config.Patience {
+		f.sparedSince, wait = now, 0
+	}
+	s.failures[id] = f
+	return wait
+}

@@ -1,0 +1,50 @@
+package deadletter
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+// fresh returns a copy of m that is addressed to queue and bears no trace of its
+// failure, so that the next one is counted and described from the start.
+func fresh(m Message, queue string, drop []string) broker.Envelope {
+	e := m.Envelope
+	wire.Disarm(&e, true)
+	ours := m.Headers[wire.FailureReason] != nil
+	counter := wire.Text(m.Headers[wire.FailureRetryHeader])
+	if !ours {
+		counter = "x-retry"
+	}
+	maps.DeleteFunc(e.Headers, func(name string, _ any) bool {
+		return ofFailure(name) || name == counter && name != "" || slices.Contains(drop, name)
+	})
+	replays, _ := m.Replays()
+	e.Headers[replaysHeader] = int32(replays + 1)
+
+	// With these, handlers see the producer's address whichever way the copy takes.
+	e.Headers[wire.OriginalQueue] = queue
+	e.Headers[wire.OriginalExchange] = m.Failure.Exchange
+	e.Headers[wire.OriginalRoutingKey] = m.Failure.RoutingKey
+
+	e.Exchange, e.RoutingKey = "", queue
+	// The return exchange keeps the routing key, and takes rights on no other queue.
+	if back := wire.Text(m.Headers[wire.FailureReturn]); ours && back != "" && queue == m.Failure.Queue {
+		e.Exchange, e.RoutingKey = back, m.Failure.RoutingKey
+	}
+	return e
+}
+
+func ofFailure(header string) bool {
+	switch header {
+	case plan.DefaultRetryHeader, wire.CrashCount, wire.OriginalDeath,
+		"x-exception-message", "x-exception-stacktrace", "x-original-routingKey", "retry_count", // Spring AMQP
+		"reason_poisoned", "topic_poisoned", "handler_poisoned", "subscriber_poisoned": // Watermill
+		return true
+	}
+	return strings.HasPrefix(header, "x-failure-")
+}

@@ -1,0 +1,115 @@
+package deadletter
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+
+	"golang.org/x/text/transform"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+// ReadExport calls visit with each message of an export. It also reads what jq
+// and editors make of one: indented, with blank lines or a byte order mark. If
+// the export ends in the middle of a message, the error wraps
+// [broker.ErrIncomplete]; for any other fault in it, [broker.ErrInvalid].
+func ReadExport(r io.Reader, visit func(Message) error) error {
+	decoder := json.NewDecoder(transform.NewReader(r, withoutBOM()))
+	for n := 1; ; n++ {
+		var m Message
+		switch err := decoder.Decode(&m); {
+		case errors.Is(err, io.EOF):
+			return nil
+		case errors.Is(err, io.ErrUnexpectedEOF):
+			return fmt.Errorf("%w: the export ends in the middle of message %d", broker.ErrIncomplete, n)
+		case err != nil:
+			return fmt.Errorf("%w, number %d of the export: %w", broker.ErrInvalid, n, err)
+		}
+		if err := visit(m); err != nil {
+			return err
+		}
+	}
+}
+
+// Import parks an export's matching messages in the queue, with their failures on
+// them. It reads the export twice, so that a fault in it adds nothing. Of one that
+// was cut short it adds the whole messages, and fails with [broker.ErrIncomplete].
+func (q Queue) Import(ctx context.Context, f Filter, export io.ReadSeeker) (Report, error) {
+	var report Report
+	err := ReadExport(export, func(m Message) error {
+		report.Total++
+		e := parked(m, q.Name)
+		// The frame's real size is the broker's to check.
+		if err := wire.Check(&e, 2*wire.DefaultFrameMax); err != nil {
+			return fmt.Errorf("message %d of the export: %w", report.Total, err)
+		}
+		return ctx.Err()
+	})
+	if err != nil && !errors.Is(err, broker.ErrIncomplete) {
+		return Report{}, err
+	}
+	if _, err := export.Seek(0, io.SeekStart); err != nil {
+		return Report{}, err
+	}
+	if _, err := q.Broker.Inspect(ctx, q.Name); err != nil {
+		return Report{}, err
+	}
+
+	var failed problems
+	b := batch{size: batchMessages, flush: func(messages []Message) error {
+		return q.park(ctx, messages, &report, &failed)
+	}}
+	err = ReadExport(export, func(m Message) error {
+		report.Read++
+		if f.Limit > 0 && report.Matched == f.Limit || !f.Match(m) {
+			return ctx.Err()
+		}
+		report.Matched++
+		return b.add(m)
+	})
+	err = errors.Join(err, b.finish())
+	return report, errors.Join(err, failed.err(report.Failed, "not imported"))
+}
+
+func (q Queue) park(ctx context.Context, messages []Message, report *Report, failed *problems) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	ctx, cancel := graceful(ctx)
+	defer cancel()
+	copies := make([]broker.Envelope, len(messages))
+	for i, m := range messages {
+		copies[i] = parked(m, q.Name)
+	}
+	var stop error
+	for i, err := range q.Broker.Forward(ctx, copies) {
+		switch {
+		case err == nil:
+			report.Done++
+		case outage(err):
+			stop = fmt.Errorf("%w: the import stopped: %w", broker.ErrIncomplete, err)
+		default:
+			report.Failed++
+			failed.add(messages[i], err)
+		}
+	}
+	q.progress(*report)
+	return stop
+}
+
+// parked addresses m to a dead-letter queue. Unlike a copy for a work queue, it
+// keeps the broker's account of its death.
+func parked(m Message, queue string) broker.Envelope {
+	e := m.Envelope
+	wire.Disarm(&e, true)
+	maps.Copy(e.Headers, m.Headers)
+	delete(e.Headers, wire.CC)
+	delete(e.Headers, "BCC")
+	e.Exchange, e.RoutingKey, e.Priority = "", queue, m.Priority
+	return e
+}

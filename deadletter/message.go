@@ -1,0 +1,105 @@
+package deadletter
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+// Message is a parked message, as it stands in the queue.
+type Message struct {
+	broker.Envelope
+	// ID is the producer's ID for the message, or empty if it gave none.
+	ID string
+	// Queue is the dead-letter queue that it was read from.
+	Queue string
+	// Failure is zero if the message does not say why it was parked.
+	Failure broker.Failure
+
+	receipt uint64
+}
+
+// The headers that a replay leaves on a message. Their prefix hides them from
+// handlers.
+const (
+	replaysHeader    = "x-failure-replays"
+	replayedAtHeader = "x-failure-replayed-at"
+	replayIDHeader   = "x-failure-replay-id"
+)
+
+func newMessage(queue string, e broker.Envelope, receipt uint64) Message {
+	m := Message{Envelope: e, ID: wire.ID(&e), Queue: queue, receipt: receipt}
+	if f := wire.FailureOf(e.Headers); f != nil {
+		m.Failure = *f
+	}
+	return m
+}
+
+// Key names the message in a [Filter]. It is a digest of the body, properties and
+// headers, so only copies that are alike in all of those share it.
+func (m Message) Key() string {
+	properties, _ := propertiesOf(m.Envelope).MarshalJSON() // Neither can fail.
+	headers, _ := wire.Headers(m.Headers).MarshalJSON()
+	digest := sha256.New()
+	digest.Write(properties)
+	digest.Write(headers)
+	digest.Write(m.Body)
+	return hex.EncodeToString(digest.Sum(nil)[:8])
+}
+
+// Time is when the message was parked. If it does not say, it is the producer's
+// timestamp, or zero.
+func (m Message) Time() time.Time {
+	if m.Failure.At.IsZero() && m.Timestamp.Year() <= 9999 {
+		return m.Timestamp.UTC()
+	}
+	return m.Failure.At
+}
+
+// Replays returns how often the message has been replayed before, and when last.
+func (m Message) Replays() (count int, last time.Time) {
+	last, _ = time.Parse(time.RFC3339Nano, wire.Text(m.Headers[replayedAtHeader]))
+	return wire.Count(m.Headers[replaysHeader]), last
+}
+
+// TraceID returns the ID of the message's W3C trace, or "".
+func (m Message) TraceID() string {
+	fields := strings.Split(wire.Text(m.Headers["traceparent"]), "-")
+	if len(fields) < 4 || len(fields[1]) != 32 || strings.Trim(fields[1], "0123456789abcdef") != "" {
+		return ""
+	}
+	return fields[1]
+}
+
+// Origin returns the queue where the message failed, which is where a replay
+// sends it, or "" if the message does not say.
+func (m Message) Origin() string {
+	if m.Failure.Exchange == "" {
+		return cmp.Or(m.Failure.Queue, m.Failure.RoutingKey)
+	}
+	return m.Failure.Queue
+}
+
+// Field is a header or a property, as text.
+type Field struct{ Name, Value string }
+
+// HeaderFields returns the headers in the order of their names.
+func (m Message) HeaderFields() []Field { return fields(m.Headers) }
+
+// PropertyFields returns the properties that are set, in the order of their names.
+func (m Message) PropertyFields() []Field { return fields(propertiesOf(m.Envelope)) }
+
+func fields(table map[string]any) []Field {
+	list := make([]Field, 0, len(table))
+	for _, name := range slices.Sorted(maps.Keys(table)) {
+		list = append(list, Field{name, wire.Display(table[name])})
+	}
+	return list
+}

@@ -1,0 +1,182 @@
+package deadletter
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+// ReplayConfig adjusts a replay. The zero value sends each message unchanged to
+// the queue where it failed, as fast as the broker confirms.
+type ReplayConfig struct {
+	// To is a queue to use in place of each message's [Message.Origin].
+	To string
+	// Rate is the most messages to send in a second. The default is no limit.
+	Rate float64
+	// Edit returns a message's new body. After an error the message stays parked.
+	Edit func(Message) ([]byte, error)
+	// DropHeaders names more headers to remove, such as another library's count
+	// of attempts.
+	DropHeaders []string
+	// DryRun changes nothing, and counts as done the messages whose queue exists.
+	DryRun bool
+}
+
+// Replay sends the messages that match back to the queue where they failed and no
+// other, with the same ID and fresh attempts. Each is removed once the broker has
+// confirmed and routed its copy. Those that fail again are not replayed twice.
+// One that cannot be sent stays parked, and the replay ends in [ErrPartial].
+func (q Queue) Replay(ctx context.Context, f Filter, config ReplayConfig) (Report, error) {
+	p := &replay{ReplayConfig: config, id: rand.Text(), at: time.Now().UTC().Format(wire.TimeFormat), queues: map[string]error{}}
+	size := batchMessages
+	if config.Rate > 0 && !config.DryRun {
+		const batchesPerSecond = 20
+		size = max(1, int(min(config.Rate/batchesPerSecond, batchMessages)))
+		p.limiter = rate.NewLimiter(rate.Limit(config.Rate), size)
+	}
+	return q.read(ctx, p.failedAgain, func(r *reading) error {
+		p.reading = r
+		err := r.inBatches(ctx, f, size, func(messages []Message) error { return p.flush(ctx, messages) })
+		return errors.Join(err, p.problems.err(r.Failed, "left parked"))
+	})
+}
+
+// Edit replays the message with the given [Message.Key] under a new body, or
+// fails with [ErrNoMatch]. [Message.Revise] makes a body from edited text.
+func (q Queue) Edit(ctx context.Context, key string, body []byte) error {
+	report, err := q.Replay(ctx, Filter{Keys: []string{key}, Limit: 1}, ReplayConfig{
+		Edit: func(Message) ([]byte, error) { return body, nil },
+	})
+	if err == nil && report.Matched == 0 {
+		return fmt.Errorf("%w key %q in queue %q", ErrNoMatch, key, q.Name)
+	}
+	return err
+}
+
+type replay struct {
+	ReplayConfig
+	*reading
+	id, at   string
+	limiter  *rate.Limiter
+	problems problems
+	// queues says of each destination so far why it cannot be used, or nil.
+	queues map[string]error
+}
+
+// failedAgain recognises a message that this very replay has sent.
+func (p *replay) failedAgain(e broker.Envelope) bool {
+	return wire.Text(e.Headers[replayIDHeader]) == p.id
+}
+
+func (p *replay) flush(ctx context.Context, messages []Message) error {
+	var (
+		sent   []Message
+		copies []broker.Envelope
+	)
+	for _, m := range messages {
+		e, err := p.prepare(ctx, m)
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case outage(err):
+			return err
+		case err != nil:
+			p.fail(m, err)
+		case p.DryRun:
+			p.Done++
+		default:
+			sent, copies = append(sent, m), append(copies, e)
+		}
+	}
+	if len(sent) == 0 {
+		return nil
+	}
+	if p.limiter != nil {
+		if err := p.limiter.WaitN(ctx, len(sent)); err != nil {
+			return err
+		}
+	}
+	var stop error
+	for i, err := range p.send(ctx, sent, copies) {
+		switch {
+		case err == nil:
+			p.browser.Remove(sent[i].receipt)
+			p.Done++
+		case outage(err):
+			stop = fmt.Errorf("%w: the replay stopped, and may have sent messages that are still parked: %w", broker.ErrIncomplete, err)
+		default:
+			p.fail(sent[i], err)
+		}
+	}
+	return stop
+}
+
+func (p *replay) fail(m Message, err error) {
+	p.Failed++
+	p.problems.add(m, err)
+}
+
+// send goes through the default exchange where a return exchange is of no use.
+func (p *replay) send(ctx context.Context, messages []Message, copies []broker.Envelope) []error {
+	ctx, cancel := graceful(ctx)
+	defer cancel()
+	errs := p.queue.Broker.Forward(ctx, copies)
+	var (
+		again   []broker.Envelope
+		indexes []int
+	)
+	for i, err := range errs {
+		if e := copies[i]; e.Exchange != "" && (errors.Is(err, broker.ErrNotFound) || errors.Is(err, broker.ErrUnroutable) || errors.Is(err, broker.ErrDenied)) {
+			e.Exchange, e.RoutingKey = "", p.destination(messages[i])
+			again, indexes = append(again, e), append(indexes, i)
+		}
+	}
+	if len(again) > 0 {
+		for i, err := range p.queue.Broker.Forward(ctx, again) {
+			errs[indexes[i]] = err
+		}
+	}
+	return errs
+}
+
+func (p *replay) destination(m Message) string { return cmp.Or(p.To, m.Origin()) }
+
+func (p *replay) prepare(ctx context.Context, m Message) (broker.Envelope, error) {
+	queue := p.destination(m)
+	if err := p.check(ctx, queue); err != nil {
+		return broker.Envelope{}, err
+	}
+	e := fresh(m, queue, p.DropHeaders)
+	e.Headers[replayIDHeader], e.Headers[replayedAtHeader] = p.id, p.at
+	var err error
+	if p.Edit != nil {
+		e.Body, err = p.Edit(m)
+	}
+	return e, err
+}
+
+func (p *replay) check(ctx context.Context, queue string) error {
+	switch queue {
+	case "":
+		return errors.New("it does not say in which queue it failed: name the queue to replay to")
+	case p.queue.Name:
+		return fmt.Errorf("it would go back to %q, where it is now: name another queue to replay to", queue)
+	}
+	err, known := p.queues[queue]
+	if !known {
+		// An account may be allowed to publish to a queue that it cannot look at.
+		if _, err = p.queue.Broker.Inspect(ctx, queue); errors.Is(err, broker.ErrDenied) {
+			err = nil
+		}
+		p.queues[queue] = err
+	}
+	return err
+}

@@ -98,8 +98,12 @@ func (c Copy) Hop(hop string) broker.Envelope {
 	return c.Envelope
 }
 
-// Wait addresses the copy to the step that brings it nearest to due.
+// Wait addresses the copy to the step that brings it nearest to due, which is
+// cut to broker.MaxDelay from now.
 func (c Copy) Wait(now, due time.Time) (broker.Envelope, plan.Step) {
+	if latest := now.Add(broker.MaxDelay); due.After(latest) {
+		due = latest
+	}
 	step, stay := plan.Climb(due.Sub(now))
 	if stay < step.Wait {
 		c.Expiration = strconv.FormatInt(stay.Milliseconds(), 10)
@@ -117,6 +121,7 @@ func (c Copy) Wait(now, due time.Time) (broker.Envelope, plan.Step) {
 func (c Copy) Park(f broker.Failure) broker.Envelope {
 	c.NoteFailure(f.At)
 	delete(c.Headers, CrashCount)
+	delete(c.Headers, FailureRetryHeader)
 	c.Headers[FailureReason] = string(f.Reason)
 	c.Headers[FailureError] = CutError(f.Error)
 	c.Headers[FailureQueue] = c.work.Name

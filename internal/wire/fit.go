@@ -44,9 +44,9 @@ func Fit(e *broker.Envelope, frameMax int, keep ...string) {
 	if old, ok := headers[CutHeaders]; ok {
 		over -= entryBytes(CutHeaders, old)
 		delete(headers, CutHeaders)
-	}
-	if len(note.text) > maxCutNote {
-		note.text = ""
+		if note.text == "" || len(note.text) > maxCutNote {
+			note.text = CutHeaders // a producer's own, and cut like any other
+		}
 	}
 	keep = append(slices.Clip(keep), Text(headers[FailureRetryHeader]))
 	candidates := largestFirst(headers)

@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/backstop/backstop/broker"
 )
 
 // The headers that Backstop writes on copies.
@@ -91,6 +93,8 @@ func Int(value any) int64 {
 		return wholePart(float64(v))
 	case float64:
 		return wholePart(v)
+	case broker.Decimal:
+		return wholePart(float64(v.Value) / math.Pow10(int(v.Scale)))
 	}
 	f, _ := strconv.ParseFloat(strings.TrimSpace(Text(value)), 64)
 	return wholePart(f)

@@ -31,15 +31,28 @@ func HistoryOf(e *broker.Envelope, w *plan.Work) History {
 	if h.Ours || !marked && !w.HoldsDeadLetters {
 		h.Retries = Count(e.Headers[w.RetryHeader])
 	}
+	// A dead letter keeps its origin, or a retry in the dead-letter queue would
+	// overwrite it with the dead-letter exchange and spoil a replay.
+	if h.Ours || marked && w.HoldsDeadLetters {
+		h.Exchange, h.RoutingKey = address(e.Headers[OriginalExchange], h.Exchange), address(e.Headers[OriginalRoutingKey], h.RoutingKey)
+	}
 	if !h.Ours {
 		return h
 	}
 	h.Crashes = Count(e.Headers[CrashCount])
-	h.Exchange, h.RoutingKey = Text(e.Headers[OriginalExchange]), Text(e.Headers[OriginalRoutingKey])
 	if due := Int(e.Headers[Due]); due > 0 {
 		h.Due = time.UnixMilli(due)
 	}
 	return h
+}
+
+// address reads an exchange's name or a routing key from a header that anybody
+// may have written. No copy could be sent with a key that is too long.
+func address(value any, otherwise string) string {
+	if text := Text(value); value != nil && len(text) <= maxShortString {
+		return text
+	}
+	return otherwise
 }
 
 // brokerWrote reports whether the broker adds the header in passing.

@@ -20,17 +20,18 @@ const (
 
 	// A publish leaves room in its frame for the headers of our copies, and a
 	// copy leaves room for those of the broker.
-	publishReserve = 8 << 10
+	publishReserve = 12 << 10
 	copyReserve    = 4 << 10
+	// smallFrame is the size below which the reserves shrink in proportion.
+	smallFrame = 32 << 10
 )
 
-// room is the part of a frame that is left beside reserve, which shrinks with a
-// frame that is too small to spare it.
+// room is the part of a frame that is left beside reserve.
 func room(frameMax, reserve int) int {
 	if frameMax <= 0 {
 		frameMax = DefaultFrameMax
 	}
-	return frameMax - min(reserve, reserve*frameMax/(4*publishReserve))
+	return frameMax - min(reserve, reserve*frameMax/smallFrame)
 }
 
 // Check refuses what would make the broker close the channel or the connection,

@@ -17,7 +17,7 @@ const (
 	// A relay that cannot sleep, because writers are busy, looks again after a
 	// nap. The nap lets a batch gather, and grows while nothing commits.
 	shortNap, longNap = 5 * time.Millisecond, 100 * time.Millisecond
-	// The pause after each round in a row in which everything failed.
+	// The pause after each round in a row that finds the broker down.
 	shortPause, longPause = 100 * time.Millisecond, 2 * time.Second
 )
 
@@ -76,19 +76,19 @@ func (l *lane) relay(ctx context.Context) error {
 	nap, willRing := shortNap, false
 	for ctx.Err() == nil {
 		l.bell.forget(ctx, l.conn)
-		sent, failed, err := l.round(ctx)
+		t, err := l.round(ctx)
 		if err != nil {
 			return err
 		}
-		if sent > 0 || failed == 0 {
+		if !t.outage() {
 			l.pause = 0
 		}
 		switch {
-		case sent+failed > 0:
+		case t.sent+t.failed > 0:
 			nap, willRing = shortNap, false
-			if sent == 0 {
+			if t.outage() {
 				l.backOff(ctx)
-			} else if sent+failed < l.config.BatchSize {
+			} else if t.sent+t.failed < l.config.BatchSize {
 				sleep(ctx, nap)
 			}
 		case willRing:

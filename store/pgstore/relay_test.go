@@ -16,6 +16,7 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 
+	"github.com/backstop/backstop/broker"
 	"github.com/backstop/backstop/internal/testenv"
 	"github.com/backstop/backstop/store/pgstore"
 )
@@ -158,6 +159,20 @@ func TestBadRowIsVisibleAndHoldsUpNoOther(t *testing.T) {
 
 	mended.Store(true)
 	broker.await(t, 20)
+}
+
+// With a pause after each of these batches, the good row would wait ten minutes.
+func TestManyUnroutableRowsAreNotTakenForAnOutage(t *testing.T) {
+	db := open(t)
+	healthy := &recorder{refuse: func(msg *message.Message) error {
+		if msg.UUID != "good" {
+			return broker.ErrUnroutable
+		}
+		return nil
+	}}
+	db.enqueue("", append(ids(0, 300), "good")...)
+	db.relay(pgstore.Relay{Publishers: only(healthy), BatchSize: 1})
+	healthy.await(t, 1)
 }
 
 func gauges(t *testing.T, reader sdkmetric.Reader) string {

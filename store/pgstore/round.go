@@ -2,12 +2,15 @@ package pgstore
 
 import (
 	"context"
+	"errors"
 	"math"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/backstop/backstop/broker"
 )
 
 const (
@@ -29,12 +32,26 @@ type row struct {
 	err error // the outcome of publishing it
 }
 
+// tally is how the rows of one round fared.
+type tally struct {
+	sent, failed int
+	// refused are those of the failed that the broker, or its client, turned down.
+	refused int
+}
+
+// outage reports whether nothing suggests that the broker is up.
+func (t tally) outage() bool { return t.failed > 0 && t.sent+t.refused == 0 }
+
+func refusal(err error) bool {
+	return errors.Is(err, broker.ErrUnroutable) || errors.Is(err, broker.ErrInvalid) || errors.Is(err, broker.ErrRefused)
+}
+
 // round sends one batch. Its rows stay locked meanwhile, which keeps other
 // relays off them and frees them the moment that this one dies.
-func (l *lane) round(ctx context.Context) (sent, failed int, err error) {
+func (l *lane) round(ctx context.Context) (t tally, err error) {
 	tx, rows, err := l.lockDue(ctx)
 	if err != nil {
-		return 0, 0, err
+		return t, err
 	}
 	l.publish(ctx, rows)
 
@@ -50,18 +67,21 @@ func (l *lane) round(ctx context.Context) (sent, failed int, err error) {
 		case r.err == nil:
 			confirmed = append(confirmed, r.id)
 		case ctx.Err() == nil:
-			if failed++; failed == 1 {
-				defer func() { l.logFailure(ctx, r, failed) }()
+			if t.failed++; t.failed == 1 {
+				defer func() { l.logFailure(ctx, r, t.failed) }()
+			}
+			if refusal(r.err) {
+				t.refused++
 			}
 			batch.Queue(`UPDATE backstop_outbox SET attempts = attempts + 1, last_error = $2,
 				due_at = clock_timestamp() + $3::interval WHERE id = $1`, r.id, errorText(r.err), l.retryWait(r))
 		}
 	}
-	if len(confirmed) > 0 {
+	if t.sent = len(confirmed); t.sent > 0 {
 		batch.Queue(`DELETE FROM backstop_outbox WHERE id = ANY ($1)`, confirmed)
 	}
 	batch.Queue("COMMIT")
-	return len(confirmed), failed, tx.SendBatch(recording, &batch).Close()
+	return t, tx.SendBatch(recording, &batch).Close()
 }
 
 func (l *lane) lockDue(ctx context.Context) (pgx.Tx, []*row, error) {

@@ -1,0 +1,190 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"time"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/transport"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+// A browser holds what it has read, so a consumer stops at its prefetch. It reads
+// through one consumer after another on one channel, each with a window of
+// messages that the client can afford to buffer.
+const (
+	firstWindow = 16
+	maxWindow   = 65535 // AMQP's largest prefetch
+	windowBytes = 32 << 20
+	// deliveryBytes is about what a buffered delivery takes besides its body.
+	deliveryBytes = 2 << 10
+
+	// After quiet with no delivery, a browser asks whether any is left. It gives up
+	// after two such answers of no, or after stalled.
+	quiet   = 3 * time.Second
+	stalled = time.Minute
+)
+
+type browser struct {
+	engine   *Engine
+	queue    string
+	newcomer func(broker.Envelope) bool
+	// others is the number of consumers that the queue had already.
+	total, others int
+
+	// channel is nil if the queue was empty.
+	channel transport.Channel
+	// draining has been cancelled, and its deliveries come before those of stream.
+	stream, draining transport.Stream
+	window, taken    int
+
+	read, bytes, removed int
+}
+
+func (b *browser) start(ctx context.Context, shared bool) (err error) {
+	if b.channel, err = b.engine.transport.Open(ctx); err != nil {
+		return err
+	}
+	b.window = min(firstWindow, b.total)
+	if b.stream, err = b.channel.Consume(ctx, b.queue, b.window); err != nil {
+		return fmt.Errorf("queue %q: %w", b.queue, err)
+	}
+	// Two readers that began together have both found the queue free.
+	state, err := b.engine.Inspect(ctx, b.queue)
+	if err == nil && state.Consumers > 1 && !shared {
+		b.others = state.Consumers - 1
+		return busy(b.queue)
+	}
+	return err
+}
+
+func (b *browser) Len() int { return b.total }
+
+func (b *browser) Next(ctx context.Context) (broker.Envelope, uint64, error) {
+	for b.read < b.total {
+		d, err := b.fetch(ctx)
+		if ctx.Err() != nil {
+			return broker.Envelope{}, 0, ctx.Err()
+		}
+		if err != nil {
+			return broker.Envelope{}, 0, fmt.Errorf("%w: read %d of the %d messages in queue %q: %w", broker.ErrIncomplete, b.read, b.total, b.queue, err)
+		}
+		if b.newcomer == nil || !b.newcomer(d.Envelope) {
+			b.read++
+			b.bytes += len(d.Body) + deliveryBytes
+			return withoutLooks(d.Envelope), d.Tag, nil
+		}
+	}
+	if b.others > 0 {
+		return broker.Envelope{}, 0, fmt.Errorf("%w: the messages that other consumers of queue %q hold were not read", broker.ErrIncomplete, b.queue)
+	}
+	return broker.Envelope{}, 0, io.EOF
+}
+
+// withoutLooks removes the counts that each look raises.
+func withoutLooks(e broker.Envelope) broker.Envelope {
+	for _, name := range [...]string{wire.DeliveryCount, "x-acquired-count"} {
+		if _, ok := e.Headers[name]; ok {
+			e.Headers = maps.Clone(e.Headers)
+			delete(e.Headers, name)
+		}
+	}
+	return e
+}
+
+func (b *browser) fetch(ctx context.Context) (transport.Delivery, error) {
+	if b.draining == nil && b.taken == b.window {
+		if err := b.nextWindow(ctx); err != nil {
+			return transport.Delivery{}, err
+		}
+	}
+	if b.draining != nil {
+		if d, err := b.await(ctx, b.draining); !errors.Is(err, io.EOF) {
+			return d, err
+		}
+		b.draining = nil
+	}
+	b.taken++
+	return b.await(ctx, b.stream)
+}
+
+// nextWindow starts the next consumer before the last one's deliveries are read,
+// so that the queue never seems free to a second reader for longer than a moment.
+func (b *browser) nextWindow(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, stalled)
+	defer cancel()
+	if err := b.stream.Cancel(ctx); err != nil {
+		return err
+	}
+	affordable := windowBytes / max(b.bytes/max(b.read, 1), deliveryBytes)
+	b.window, b.taken = max(1, min(affordable, maxWindow, b.total-b.read)), 0
+	next, err := b.channel.Consume(ctx, b.queue, b.window)
+	if err == nil {
+		b.draining, b.stream = b.stream, next
+	}
+	return err
+}
+
+func (b *browser) await(ctx context.Context, stream transport.Stream) (transport.Delivery, error) {
+	empty := false
+	for range stalled / quiet {
+		patient, cancel := context.WithTimeout(ctx, quiet)
+		d, err := stream.Next(patient)
+		cancel()
+		switch {
+		case err == nil || errors.Is(err, io.EOF):
+			return d, err
+		case b.channel.Context().Err() != nil:
+			return d, b.lost()
+		case ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded):
+			return d, err
+		}
+		state, err := b.engine.Inspect(ctx, b.queue)
+		if err != nil {
+			return d, err
+		}
+		if empty && state.Ready == 0 {
+			return d, errors.New("the rest have expired, or somebody else has taken them")
+		}
+		empty = state.Ready == 0
+	}
+	return transport.Delivery{}, fmt.Errorf("the broker delivered nothing for %v", stalled)
+}
+
+func (b *browser) lost() error {
+	cause := context.Cause(b.channel.Context())
+	if errors.Is(cause, broker.ErrUnavailable) {
+		return cause
+	}
+	return fmt.Errorf("%w: it took the messages back: %w", broker.ErrUnavailable, cause)
+}
+
+func (b *browser) Remove(receipt uint64) {
+	b.removed++
+	b.channel.Ack(receipt)
+}
+
+// Close leaves the last consumer to end with the channel. Cancelled earlier, it
+// would let a second reader find the queue both free and empty.
+func (b *browser) Close(ctx context.Context) error {
+	if b.channel == nil {
+		return nil
+	}
+	var err error
+	if b.channel.Context().Err() != nil {
+		err = b.lost()
+	}
+	if err = errors.Join(err, b.channel.Close(ctx)); err == nil {
+		// So that the caller's next reading does not meet this one.
+		_, _ = b.engine.awaitConsumers(ctx, b.queue, b.others, closeTimeout)
+	}
+	b.channel = nil
+	if err != nil && b.removed > 0 {
+		return fmt.Errorf("%w: some of the %d messages that were removed may be back in queue %q: %w", broker.ErrIncomplete, b.removed, b.queue, err)
+	}
+	return nil
+}

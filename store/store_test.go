@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/backstop/backstop/internal/golden"
 	"github.com/backstop/backstop/internal/testenv"
 	"github.com/backstop/backstop/store"
 	"github.com/backstop/backstop/store/storetest"
@@ -59,9 +59,7 @@ func TestKeyEncodingNeverChanges(t *testing.T) {
 	} {
 		fmt.Fprintf(&got, "%q\n", key)
 	}
-	if want, _ := os.ReadFile("testdata/keys.golden"); got.String() != string(want) {
-		t.Errorf("stored keys differ from testdata/keys.golden:\n%s", &got)
-	}
+	golden.Check(t, "keys", got.String())
 }
 
 func TestDifferentKeysEncodeDifferently(t *testing.T) {

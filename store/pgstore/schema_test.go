@@ -1,25 +1,18 @@
 package pgstore_test
 
 import (
-	"os"
 	"strings"
 	"sync"
 	"testing"
 
+	"github.com/backstop/backstop/internal/golden"
 	"github.com/backstop/backstop/internal/testenv"
 	"github.com/backstop/backstop/store"
 	"github.com/backstop/backstop/store/pgstore"
 )
 
-func wantGolden(t *testing.T, name, got string) {
-	t.Helper()
-	if golden, _ := os.ReadFile("testdata/" + name); got != string(golden) {
-		t.Errorf("differs from testdata/%s:\n%s", name, got)
-	}
-}
-
 func TestReleasedMigrationsNeverChange(t *testing.T) {
-	wantGolden(t, "schema.golden", strings.Join(pgstore.Migrations(), "\n"))
+	golden.Check(t, "schema", strings.Join(pgstore.Migrations(), "\n"))
 }
 
 func TestStoredRowsAndLocksNeverChange(t *testing.T) {
@@ -35,7 +28,7 @@ func TestStoredRowsAndLocksNeverChange(t *testing.T) {
 		(SELECT concat_ws(' ', 'outbox', destination, topic, uuid, metadata, payload, attempts) FROM backstop_outbox),
 		(SELECT string_agg(concat_ws(' ', mode, classid, objid), E'\n' ORDER BY mode) FROM pg_locks
 			WHERE locktype = 'advisory' AND pid = pg_backend_pid()), '')`).Scan(&got), nil)
-	wantGolden(t, "rows.golden", got)
+	golden.Check(t, "rows", got)
 }
 
 func TestInstancesMayMigrateAtOnce(t *testing.T) {

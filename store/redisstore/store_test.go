@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/backstop/backstop/internal/golden"
 	"github.com/backstop/backstop/internal/servers"
 	"github.com/backstop/backstop/internal/testenv"
 	"github.com/backstop/backstop/store"
@@ -184,9 +184,7 @@ func TestStoredKeysAndValuesNeverChange(t *testing.T) {
 		dump("claimed")
 		want(t, c.Complete(t.Context()), nil)
 		dump("completed")
-		if golden, _ := os.ReadFile("testdata/keys.golden"); got.String() != string(golden) {
-			t.Errorf("stored keys differ from testdata/keys.golden:\n%s", &got)
-		}
+		golden.Check(t, "keys", got.String())
 	})
 }
 

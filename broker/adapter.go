@@ -28,7 +28,7 @@ type ConsumeConfig struct {
 	Ordered bool
 	// Alone handles and settles a message that is suspected of killing the
 	// process. No other [Received.Run] proceeds meanwhile, so it cannot wait its
-	// turn among the deliveries.
+	// turn among the deliveries. If it is nil, such messages stay in their queue.
 	Alone func(Received)
 }
 

@@ -64,11 +64,28 @@ func (p *Plan) Exchange(name string) broker.Exchange { return p.exchanges[name] 
 // Public returns what producers and operators see: the exchanges, the work
 // queues and their dead-letter queues. It is set up when an adapter starts.
 func (p *Plan) Public() Objects {
+	return p.public(slices.Sorted(maps.Keys(p.exchanges)), p.listed)
+}
+
+// PublicOf is Public for t, which is a part of the plan's topology.
+func (p *Plan) PublicOf(t broker.Topology) Objects {
+	var exchanges []string
+	for _, e := range t.Exchanges {
+		exchanges = append(exchanges, e.Name)
+	}
+	var works []*Work
+	for _, q := range t.Queues {
+		works = append(works, p.works[q.Name])
+	}
+	return p.public(exchanges, works)
+}
+
+func (p *Plan) public(exchanges []string, works []*Work) Objects {
 	var o Objects
-	for _, name := range slices.Sorted(maps.Keys(p.exchanges)) {
+	for _, name := range exchanges {
 		o.Add(p.ExchangeObjects(name))
 	}
-	for _, w := range p.listed {
+	for _, w := range works {
 		if !w.HoldsDeadLetters {
 			o.Add(p.Parking(w))
 		}

@@ -15,6 +15,8 @@ const (
 	// its wait queue.
 	HopSuspect = "suspect"
 	HopAlone   = "alone"
+	// HopReject marks a suspect that is back in its work queue to be rejected.
+	HopReject = "reject"
 
 	// DefaultRetryHeader counts retries unless a queue names another header.
 	DefaultRetryHeader = "x-retry-count"

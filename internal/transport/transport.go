@@ -92,3 +92,9 @@ var (
 	// went unsettled for longer than the broker allows.
 	ErrConsumerTimeout = errors.New("a delivery outlasted the broker's consumer timeout")
 )
+
+// ReadChecker is a [Transport] whose accounts may lack the right to consume.
+type ReadChecker interface {
+	// CanConsume finds that out without delivering anything.
+	CanConsume(ctx context.Context, queue string) error
+}

@@ -1,0 +1,195 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
+	"github.com/backstop/backstop/internal/transport"
+	"github.com/backstop/backstop/internal/trouble"
+	"github.com/backstop/backstop/internal/wait"
+)
+
+// consumer serves one work queue, through one session after another.
+type consumer struct {
+	engine *Engine
+	work   *plan.Work
+	config broker.ConsumeConfig
+	logger *slog.Logger
+	// base is the parent of the messages' contexts.
+	base context.Context
+
+	deliveries chan broker.Received
+	demand     atomic.Pointer[demand]
+	troubles   *trouble.List
+	pardon     pardon
+	byQueue    metric.AddOption
+	acked      []metric.AddOption
+
+	// open ends when Close is called.
+	open     context.Context
+	shut     context.CancelFunc
+	stopped  chan struct{}
+	closeErr error
+
+	mu      sync.Mutex
+	session *session
+}
+
+// demand is one call of Fetch. Its context ends with the next.
+type demand struct {
+	n   int
+	ctx context.Context
+	end context.CancelFunc
+}
+
+// Consume implements [broker.Adapter].
+func (e *Engine) Consume(ctx context.Context, queue string, config broker.ConsumeConfig) (broker.Consumer, error) {
+	c, err := e.consume(ctx, queue, config)
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (e *Engine) consume(ctx context.Context, queue string, config broker.ConsumeConfig) (*consumer, error) {
+	if e.life.Err() != nil {
+		return nil, broker.ErrClosed
+	}
+	w, err := e.plan().Work(queue)
+	if err != nil {
+		return nil, err
+	}
+	starting, cancel := wait.Either(ctx, e.life)
+	defer cancel()
+	if err := e.prepare(starting, w); err != nil {
+		return nil, err
+	}
+	channel, err := e.transport.Open(starting)
+	if err != nil {
+		return nil, fmt.Errorf("queue %q: %w", queue, err)
+	}
+
+	c := e.newConsumer(ctx, w, config)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.life.Err() != nil {
+		return nil, broker.ErrClosed
+	}
+	e.consumers[c] = struct{}{}
+	go c.run(channel)
+	return c, nil
+}
+
+func (e *Engine) newConsumer(ctx context.Context, w *plan.Work, config broker.ConsumeConfig) *consumer {
+	config.Prefetch = max(config.Prefetch, 1)
+	c := &consumer{
+		engine: e, work: w, config: config, base: ctx,
+		logger:     e.logger.With("queue", w.Name),
+		deliveries: make(chan broker.Received, config.Prefetch),
+		byQueue:    metric.WithAttributes(queueAttribute(w.Name)),
+		acked:      settlementAttributes(w.Name, config.Route, outcomeAck, ""),
+		stopped:    make(chan struct{}),
+	}
+	c.troubles = trouble.NewList(c.logger)
+	c.open, c.shut = context.WithCancel(context.Background())
+	c.demand.Store(c.newDemand(0))
+	// A series that starts at zero can be alerted on before anything has happened.
+	e.metrics.held.Add(ctx, 0, c.byQueue)
+	e.metrics.consumers.Add(ctx, 0, c.byQueue)
+	return c
+}
+
+func (c *consumer) newDemand(n int) *demand {
+	ctx, end := context.WithCancel(c.open)
+	return &demand{n, ctx, end}
+}
+
+func (c *consumer) Deliveries() <-chan broker.Received { return c.deliveries }
+
+func (c *consumer) Fetch(n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if n = max(n, 0); n != c.demand.Load().n {
+		c.demand.Swap(c.newDemand(n)).end()
+	}
+}
+
+// awaitDemand returns the first demand for messages, or nil once ctx has ended.
+func (c *consumer) awaitDemand(ctx context.Context) *demand {
+	for ctx.Err() == nil && c.open.Err() == nil {
+		d := c.demand.Load()
+		if d.n > 0 {
+			return d
+		}
+		select {
+		case <-d.ctx.Done():
+		case <-ctx.Done():
+		}
+	}
+	return nil
+}
+
+func (c *consumer) Health() error {
+	if c.open.Err() != nil {
+		return broker.ErrClosed
+	}
+	return errors.Join(c.engine.transport.Health(), c.troubles.Err())
+}
+
+// run serves a session on each channel in turn, until the consumer is closed.
+func (c *consumer) run(channel transport.Channel) {
+	defer func() {
+		c.engine.mu.Lock()
+		delete(c.engine.consumers, c)
+		c.engine.mu.Unlock()
+		close(c.deliveries)
+		close(c.stopped)
+	}()
+	for failures := 0; ; {
+		if channel != nil {
+			s := c.startSession(channel)
+			cause := s.serve()
+			if c.open.Err() != nil {
+				c.closeErr = cause
+				return
+			}
+			c.troubles.Set(noChannel, cause)
+			if s.subscribed.Load() {
+				failures = 0
+			}
+		}
+		failures++
+		if !wait.Backoff(c.open, failures) {
+			return
+		}
+		var err error
+		if channel, err = c.engine.transport.Open(c.open); err != nil {
+			channel = nil
+			if c.open.Err() == nil {
+				c.troubles.Set(noChannel, err)
+			}
+		}
+	}
+}
+
+const noChannel = "the consumer has lost its channel"
+
+func (c *consumer) Close(ctx context.Context) error {
+	c.mu.Lock()
+	c.shut()
+	s := c.session
+	c.mu.Unlock()
+	if s != nil {
+		defer context.AfterFunc(ctx, func() { s.end(context.Cause(ctx)) })()
+	}
+	<-c.stopped
+	return c.closeErr
+}

@@ -1,0 +1,58 @@
+package engine
+
+import (
+	"errors"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/backstop/backstop/broker"
+)
+
+// The ways in which a delivery is settled.
+const (
+	outcomeAck      = "ack"
+	outcomeRetry    = "retry"
+	outcomePostpone = "postpone"
+	outcomePark     = "park"
+	// outcomeReturn hands back a message that did not run to its end.
+	outcomeReturn = "return"
+	// outcomeMove sends on a message that is not due yet, or is suspect.
+	outcomeMove = "move"
+)
+
+type metrics struct {
+	settlements metric.Int64Counter
+	held        metric.Int64UpDownCounter
+	consumers   metric.Int64UpDownCounter
+}
+
+func newMetrics(meter metric.Meter) metrics {
+	var m metrics
+	var errs [3]error
+	m.settlements, errs[0] = meter.Int64Counter("backstop.settlements", metric.WithUnit("{message}"),
+		metric.WithDescription("Deliveries settled with the broker, by outcome."))
+	m.held, errs[1] = meter.Int64UpDownCounter("backstop.messages.held", metric.WithUnit("{message}"),
+		metric.WithDescription("Deliveries held because their waiting or parked copy cannot be sent."))
+	m.consumers, errs[2] = meter.Int64UpDownCounter("backstop.consumers", metric.WithUnit("{consumer}"),
+		metric.WithDescription("Consumers of this process that are subscribed to the queue."))
+	if err := errors.Join(errs[:]...); err != nil {
+		otel.Handle(err)
+	}
+	return m
+}
+
+func queueAttribute(queue string) attribute.KeyValue {
+	return attribute.String("messaging.destination.name", queue)
+}
+
+func settlementAttributes(queue, route, outcome string, reason broker.Reason) []metric.AddOption {
+	attributes := []attribute.KeyValue{
+		queueAttribute(queue), attribute.String("backstop.route", route), attribute.String("backstop.outcome", outcome),
+	}
+	if outcome == outcomePark {
+		attributes = append(attributes, attribute.String("backstop.reason", string(reason)))
+	}
+	return []metric.AddOption{metric.WithAttributeSet(attribute.NewSet(attributes...))}
+}

@@ -1,0 +1,231 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"sync/atomic"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/transport"
+	"github.com/backstop/backstop/internal/wait"
+)
+
+// session is a consumer's time on one channel. A delivery can be settled only
+// within the session that received it.
+type session struct {
+	*consumer
+	channel transport.Channel
+	// ctx ends with the channel, and so does handling, the messages' context.
+	ctx      context.Context
+	end      context.CancelCauseFunc
+	handling context.Context
+
+	// settling counts the settlements that need a goroutine, and moving those of
+	// them that take a suspect out of the work queue.
+	settling, moving       wait.Tally
+	movedAlone             chan struct{}
+	movesStuck, subscribed atomic.Bool
+}
+
+// feed is the source of a delivery.
+type feed struct {
+	lane lane
+	// wanted ends when deliveries that have not started should go back.
+	wanted context.Context
+	// cancelled is closed when the broker will send no more.
+	cancelled chan struct{}
+}
+
+func (c *consumer) startSession(channel transport.Channel) *session {
+	s := &session{consumer: c, channel: channel, movedAlone: make(chan struct{}, 1)}
+	s.ctx, s.end = context.WithCancelCause(channel.Context())
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.session = s
+	if c.open.Err() != nil {
+		// Close did not see this session, so nothing would bound it.
+		s.end(nil)
+	}
+	return s
+}
+
+// serve returns why the channel ended, or nil after an orderly close.
+func (s *session) serve() error {
+	var stopHandling context.CancelFunc
+	s.handling, stopHandling = wait.Either(s.base, s.ctx)
+	s.troubles.Set(noChannel, nil)
+
+	serving, stop := wait.Either(s.ctx, s.open)
+	defer stop()
+	var lanes sync.WaitGroup
+	lanes.Go(func() { s.follow(serving, workLane) })
+	lanes.Go(func() { s.audit(serving) })
+	lanes.Go(func() {
+		if wait.Sleep(serving, suspectsWait) {
+			lanes.Go(func() { s.follow(serving, suspectLane) })
+			s.followAlone(serving)
+		}
+	})
+	lanes.Wait()
+
+	s.settling.Wait(s.ctx)
+	err := context.Cause(s.ctx)
+	if unsettled := s.settling.Count(); err != nil && unsettled > 0 {
+		err = fmt.Errorf("%d unsettled messages went back to queue %q: %w", unsettled, s.work.Name, err)
+	} else if s.open.Err() != nil {
+		err = nil
+	}
+	// Closing ends s.ctx too, which must not cut the closing itself short.
+	closing, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	defer cancel()
+	if s.ctx.Err() != nil {
+		cancel()
+	}
+	_ = s.channel.Close(closing) // The broker requeues what it did not hear of.
+	s.end(nil)
+	stopHandling()
+	s.settling.Wait(context.Background())
+	return err
+}
+
+// follow keeps a lane subscribed for as long as there is demand.
+func (s *session) follow(ctx context.Context, l lane) {
+	queue := l.queue(s.work)
+	what := fmt.Sprintf("queue %q cannot be consumed", queue)
+	defer s.troubles.Set(what, nil)
+	for failures := 0; ; {
+		d := s.awaitDemand(ctx)
+		if d == nil {
+			return
+		}
+		f, prefetch := &feed{lane: l, wanted: d.ctx, cancelled: make(chan struct{})}, d.n
+		switch {
+		case l == suspectLane:
+			prefetch = 1
+		case s.config.Ordered:
+			f.wanted, prefetch = s.open, s.config.Prefetch
+		}
+		// Consuming a missing queue would close the channel under the other lanes.
+		err := s.find(ctx, queue)
+		if err == nil {
+			s.troubles.Set(what, nil)
+			failures, err = 0, s.stream(f, queue, prefetch)
+		}
+		if err != nil && ctx.Err() == nil {
+			s.troubles.Set(what, err)
+			failures++
+			wait.Backoff(ctx, failures)
+		}
+	}
+}
+
+// find checks that a queue exists, and brings it back if it is ours.
+func (s *session) find(ctx context.Context, queue string) error {
+	since := s.engine.repairs.now()
+	_, err := s.engine.transport.InspectQueue(ctx, queue)
+	if errors.Is(err, broker.ErrNotFound) {
+		repairErr := s.engine.repair(ctx, s.engine.needAround(s.work), since)
+		if _, err = s.engine.transport.InspectQueue(ctx, queue); err != nil && repairErr != nil {
+			return repairErr
+		}
+	}
+	if errors.Is(err, broker.ErrDenied) {
+		return nil
+	}
+	return err
+}
+
+// stream receives from a queue until the feed is no longer wanted.
+func (s *session) stream(f *feed, queue string, prefetch int) error {
+	if f.wanted.Err() != nil {
+		return nil
+	}
+	stream, err := s.channel.Consume(s.ctx, queue, prefetch)
+	if err != nil {
+		return err
+	}
+	if f.lane == workLane {
+		s.subscribed.Store(true)
+		s.engine.metrics.consumers.Add(s.base, 1, s.byQueue)
+		defer s.engine.metrics.consumers.Add(context.WithoutCancel(s.base), -1, s.byQueue)
+	}
+	stop := context.AfterFunc(f.wanted, func() {
+		defer close(f.cancelled)
+		if err := stream.Cancel(s.ctx); err != nil {
+			s.end(err)
+		}
+	})
+	defer func() {
+		if stop() {
+			close(f.cancelled)
+		}
+		<-f.cancelled
+		s.returnUnwanted()
+	}()
+	for {
+		d, err := stream.Next(s.ctx)
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if r := s.receive(d, f); r != nil {
+			s.handOut(r)
+		}
+	}
+}
+
+func (s *session) handOut(r *received) {
+	s.awaitMoves()
+	if r.feed.wanted.Err() != nil {
+		r.Return()
+		return
+	}
+	select {
+	case s.deliveries <- r:
+		return
+	default:
+	}
+	select {
+	case s.deliveries <- r:
+	case <-r.feed.wanted.Done():
+		r.Return()
+	case <-s.ctx.Done():
+	}
+}
+
+// returnUnwanted hands back what no worker has picked up, since the workers may
+// all be busy for a long time yet.
+func (s *session) returnUnwanted() {
+	if s.config.Ordered && s.open.Err() == nil {
+		return
+	}
+	for range len(s.deliveries) {
+		select {
+		case next := <-s.deliveries:
+			if r := next.(*received); r.runnable() {
+				s.handOut(r)
+			} else {
+				r.Return()
+			}
+		default:
+		}
+	}
+}
+
+// audit brings back deleted objects that no failing call would point to, such as
+// the exchange that producers publish to.
+func (s *session) audit(ctx context.Context) {
+	const what = "the topology is broken"
+	every := s.engine.config.AuditEvery
+	for every > 0 && wait.Sleep(ctx, every) {
+		err := s.engine.repair(ctx, s.engine.needAround(s.work), s.engine.repairs.now())
+		if ctx.Err() == nil && !errors.Is(err, broker.ErrUnavailable) {
+			s.troubles.Set(what, err)
+		}
+	}
+}

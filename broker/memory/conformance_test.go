@@ -1,0 +1,29 @@
+package memory_test
+
+import (
+	"log/slog"
+	"testing"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/broker/brokertest"
+	"github.com/backstop/backstop/broker/memory"
+	"github.com/backstop/backstop/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func open(t *testing.T, topology broker.Topology) *memory.Broker {
+	b := memory.NewWithConfig(memory.Config{Topology: topology, Logger: slog.New(slog.NewTextHandler(t.Output(), nil))})
+	t.Cleanup(func() { b.Close() })
+	return b
+}
+
+func TestConformance(t *testing.T) {
+	empty := func(t *testing.T) brokertest.Broker { return open(t, broker.Topology{}) }
+	for clock, bubble := range map[string]bool{"synctest": true, "real time": false} {
+		t.Run(clock, func(t *testing.T) {
+			t.Parallel()
+			brokertest.Suite{Open: empty, Synctest: bubble}.Run(t)
+		})
+	}
+}

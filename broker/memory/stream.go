@@ -1,0 +1,101 @@
+package memory
+
+import (
+	"context"
+	"io"
+	"slices"
+
+	"github.com/backstop/backstop/internal/transport"
+)
+
+// quorumPrefetch is what a quorum queue makes of a prefetch of zero.
+const quorumPrefetch = 2000
+
+// stream is one consumer. The server's lock guards it.
+type stream struct {
+	channel *channel
+	queue   *queue
+	// prefetch is zero for no limit.
+	prefetch, unsettled int
+	// sent are the deliveries that Next has yet to return.
+	sent []transport.Delivery
+	left bool
+	// news has a value whenever Next should look again.
+	news chan struct{}
+}
+
+func (c *channel) Consume(ctx context.Context, name string, prefetch int) (transport.Stream, error) {
+	st := &stream{channel: c, prefetch: prefetch, news: make(chan struct{}, 1)}
+	err := c.use(ctx, name, func(q *queue) {
+		if q.quorum && prefetch == 0 {
+			st.prefetch = quorumPrefetch
+		}
+		st.queue = q
+		q.streams = append(q.streams, st)
+		c.streams = append(c.streams, st)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return st, nil
+}
+
+func (st *stream) hasRoom() bool { return st.prefetch == 0 || st.unsettled < st.prefetch }
+
+func (st *stream) deliver(m *entry) {
+	st.unsettled++
+	st.sent = append(st.sent, st.channel.hold(st.queue, m, st))
+	st.notify()
+}
+
+func (st *stream) notify() {
+	select {
+	case st.news <- struct{}{}:
+	default:
+	}
+}
+
+func (st *stream) Next(ctx context.Context) (transport.Delivery, error) {
+	for {
+		if d, ok, err := st.poll(); ok || err != nil {
+			return handOver(d), err
+		}
+		select {
+		case <-st.news:
+		case <-st.channel.ctx.Done():
+		case <-ctx.Done():
+			return transport.Delivery{}, ctx.Err()
+		}
+	}
+}
+
+func (st *stream) poll() (d transport.Delivery, ok bool, err error) {
+	c := st.channel
+	c.server.mu.Lock()
+	defer c.server.mu.Unlock()
+	switch {
+	case c.ctx.Err() != nil:
+		return d, false, context.Cause(c.ctx)
+	case len(st.sent) > 0:
+		d, st.sent[0], st.sent = st.sent[0], transport.Delivery{}, st.sent[1:]
+		return d, true, nil
+	case st.left:
+		return d, false, io.EOF
+	}
+	return d, false, nil
+}
+
+func (st *stream) Cancel(context.Context) error {
+	st.channel.server.update(st.leave)
+	return nil
+}
+
+// leave ends the deliveries. Those already made stay with the channel.
+func (st *stream) leave() {
+	this := func(other *stream) bool { return other == st }
+	st.left = true
+	st.queue.streams = slices.DeleteFunc(st.queue.streams, this)
+	st.channel.streams = slices.DeleteFunc(st.channel.streams, this)
+	st.channel.server.touch(st.queue)
+	st.notify()
+}

@@ -1,0 +1,126 @@
+package router
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/scope"
+	"github.com/backstop/backstop/internal/wait"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+// plainConsumer makes a subscriber that is no adapter look like one. It stops
+// fetching by not reading.
+type plainConsumer struct {
+	route      *runner
+	scope      *scope.Scope
+	deliveries chan broker.Received
+	cancel     context.CancelFunc
+
+	limit, unsettled atomic.Int64
+	changed          chan struct{}
+}
+
+func subscribe(r *runner, s *scope.Scope) (broker.Consumer, error) {
+	ctx, cancel := context.WithCancel(r.handling)
+	messages, err := r.Subscriber.Subscribe(ctx, r.Topic)
+	if err != nil {
+		cancel()
+		return nil, fmt.Errorf("subscribe to %q: %w", r.Topic, err)
+	}
+	c := &plainConsumer{route: r, scope: s, deliveries: make(chan broker.Received), cancel: cancel, changed: make(chan struct{}, 1)}
+	go c.read(ctx, messages)
+	return c, nil
+}
+
+func (c *plainConsumer) read(ctx context.Context, messages <-chan *message.Message) {
+	defer close(c.deliveries)
+	for {
+		source := messages
+		if c.unsettled.Load() >= c.limit.Load() {
+			source = nil
+		}
+		select {
+		case m, ok := <-source:
+			if !ok {
+				return
+			}
+			c.deliveries <- c.receive(m)
+		case <-c.changed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (c *plainConsumer) receive(original *message.Message) *plainReceived {
+	c.unsettled.Add(1)
+	d := &broker.Delivery{
+		ID: original.UUID, Queue: c.route.Topic, Route: c.route.Name, RoutingKey: c.route.Topic,
+		Attempt: 1, CanWait: true, Failure: failureIn(original.Metadata, c.route.Topic),
+	}
+	ctx, cancel := wait.Either(original.Context(), c.route.handling)
+	// The subscriber must hear no Ack but ours, and may still be reading its message.
+	m := original.Copy()
+	d.Metadata = m.Metadata
+	m.SetContext(broker.WithDelivery(scope.With(ctx, c.scope), d))
+	return &plainReceived{c, original, m, cancel}
+}
+
+func failureIn(metadata message.Metadata, topic string) *broker.Failure {
+	headers := make(map[string]any, len(metadata))
+	for name, value := range metadata {
+		headers[name] = value
+	}
+	if f := wire.FailureOf(headers); f != nil && f.Queue != topic {
+		return f
+	}
+	return nil
+}
+
+func (c *plainConsumer) Deliveries() <-chan broker.Received { return c.deliveries }
+func (c *plainConsumer) Health() error                      { return nil }
+
+func (c *plainConsumer) Fetch(n int) {
+	c.limit.Store(int64(n))
+	c.wake()
+}
+
+func (c *plainConsumer) wake() {
+	select {
+	case c.changed <- struct{}{}:
+	default:
+	}
+}
+
+func (c *plainConsumer) Close(context.Context) error {
+	c.cancel()
+	return nil
+}
+
+type plainReceived struct {
+	consumer          *plainConsumer
+	original, message *message.Message
+	cancel            context.CancelFunc
+}
+
+func (r *plainReceived) Message() *message.Message { return r.message }
+func (r *plainReceived) Ack()                      { r.settle(r.original.Ack) }
+func (r *plainReceived) Nack()                     { r.settle(r.original.Nack) }
+func (r *plainReceived) Return()                   { r.settle(r.original.Nack) }
+
+func (r *plainReceived) Run(attempt func()) bool {
+	attempt()
+	return true
+}
+
+func (r *plainReceived) settle(answer func() bool) {
+	answer()
+	r.cancel()
+	r.consumer.unsettled.Add(-1)
+	r.consumer.wake()
+}

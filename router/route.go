@@ -1,0 +1,101 @@
+package router
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Route joins a handler to a queue or topic.
+type Route struct {
+	// Name appears in logs, traces and parked messages. Default: Topic.
+	Name string
+	// Subscriber is any Watermill subscriber. The router does not close it.
+	Subscriber message.Subscriber
+	// Topic is what to subscribe to: on RabbitMQ, a queue of the topology.
+	Topic   string
+	Handler Handler
+
+	// Workers is how many calls of the handler run at once. Default: 16, or 1 for
+	// a [Batch].
+	Workers int
+	// Prefetch is how many messages the route holds at once, running ones
+	// included. Default: four for each that can run, or 2,000 with OrderBy.
+	Prefetch int
+
+	// Publisher sends the follow-up messages of [Transform], [Emit] and [Raw].
+	// A message is acknowledged only when its follow-ups have been published.
+	Publisher message.Publisher
+	// PublishTopic is where the handler's results go: on an exchange, the
+	// routing key.
+	PublishTopic string
+	// Codec decodes bodies and encodes follow-ups. Default: [JSON].
+	Codec Codec
+
+	// Middleware runs inside the router's. One of the same type as one of the
+	// router's takes that one's place instead.
+	Middleware []Middleware
+
+	// OrderBy gives a message's key. Messages with one key then run one at a time,
+	// in the order of their arrival, and their retries wait in process. Messages
+	// with an empty key are not ordered. See docs/guarantees.md#order.
+	OrderBy func(*message.Message) string
+}
+
+const (
+	defaultWorkers  = 16
+	orderedPrefetch = 2000
+	// maxPrefetch is AMQP's limit.
+	maxPrefetch = math.MaxUint16
+)
+
+func (r Route) withDefaults() Route {
+	r.Name = cmp.Or(r.Name, r.Topic)
+	if r.Handler.batch > 0 {
+		r.Workers = cmp.Or(r.Workers, 1)
+	}
+	r.Workers = cmp.Or(r.Workers, defaultWorkers)
+	prefetch := max(4*r.concurrency(), 16)
+	if r.OrderBy != nil {
+		prefetch = max(prefetch, orderedPrefetch)
+	}
+	r.Prefetch = cmp.Or(r.Prefetch, min(prefetch, maxPrefetch))
+	if r.Codec == nil {
+		r.Codec = JSON{}
+	}
+	return r
+}
+
+// needed is how many messages it takes to keep all workers busy.
+func (r Route) needed() int {
+	return min(r.Workers, maxPrefetch+1) * min(max(r.Handler.batch, 1), maxPrefetch+1)
+}
+
+// concurrency is how many messages are inside the middleware at once. With
+// batches, the next one fills while the workers are busy.
+func (r Route) concurrency() int { return r.needed() + min(r.Handler.batch, maxPrefetch) }
+
+func (r Route) validate() []error {
+	var errs []error
+	if r.Subscriber == nil {
+		errs = append(errs, errors.New("it has no Subscriber"))
+	}
+	if r.Topic == "" {
+		errs = append(errs, errors.New("it has no Topic: name the queue to consume"))
+	}
+	switch {
+	case r.Workers < 0:
+		errs = append(errs, fmt.Errorf("it has %d Workers: use a positive number, or 0 for the default", r.Workers))
+	case r.needed() > maxPrefetch || r.Prefetch > maxPrefetch:
+		errs = append(errs, fmt.Errorf("it would hold more than the limit of %d messages at once: lower Workers, Prefetch or the batch size", maxPrefetch))
+	case r.Prefetch < r.needed():
+		errs = append(errs, fmt.Errorf("its Prefetch of %d would leave workers idle: use at least %d, or 0 for the default", r.Prefetch, r.needed()))
+	}
+	if r.Publisher == nil && r.PublishTopic != "" {
+		errs = append(errs, errors.New("it has a PublishTopic but no Publisher"))
+	}
+	return errs
+}

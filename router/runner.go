@@ -1,0 +1,204 @@
+package router
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/scope"
+	"github.com/backstop/backstop/internal/trouble"
+	"github.com/backstop/backstop/internal/wait"
+)
+
+// drainGrace is what cancelled handlers get to return, and then their settlements
+// to reach the broker, after the drain's deadline.
+const drainGrace = 2 * time.Second
+
+// runner is a route at work, from its start to its drain.
+type runner struct {
+	Route
+	logger   *slog.Logger
+	troubles *trouble.List
+	valve    *valve
+	// adapter is nil for a plain subscriber.
+	adapter broker.Adapter
+
+	stack     message.HandlerFunc
+	binding   binding
+	publisher message.Publisher
+	// keyPrefix goes before an ID to make the default idempotency key.
+	keyPrefix string
+
+	consumer broker.Consumer
+	// draining ends when the drain begins, and abandoned at its deadline. So does
+	// handling, which has the values of Run's context.
+	draining, abandoned, handling context.Context
+	beginDrain                    context.CancelFunc
+	abandon                       func()
+	// busy counts messages in hand, and workers the goroutines that fetch them.
+	busy, workers wait.Tally
+}
+
+func newRunner(route Route, logger *slog.Logger) *runner {
+	r := &runner{Route: route, logger: logger.With("route", route.Name)}
+	r.adapter, _ = route.Subscriber.(broker.Adapter)
+	r.troubles = trouble.NewList(r.logger)
+	r.valve = newValve(r.logger)
+	r.draining, r.beginDrain = context.WithCancel(context.Background())
+	return r
+}
+
+// blame names the route in each of errs.
+func (r *runner) blame(errs ...error) error {
+	var named []error
+	for _, err := range errs {
+		if err != nil {
+			named = append(named, fmt.Errorf("route %q: %w", r.Name, err))
+		}
+	}
+	return errors.Join(named...)
+}
+
+// build puts the handler and the middleware together, or returns the mistakes.
+func (r *runner) build(shared []Middleware) []error {
+	r.binding = binding{r, r.Codec, r.PublishTopic}
+	handle, errs := r.Handler.bindTo(r.binding)
+	errs = append(r.validate(), errs...)
+
+	all := stack(shared, r.Middleware)
+	if slices.Contains(all, nil) {
+		return append(errs, errors.New("a middleware is nil"))
+	}
+	for i, m := range all {
+		if c, ok := m.(checker); ok {
+			errs = append(errs, c.Check(Setup{
+				Route: r.Name, Topic: r.Topic, Stack: all, Index: i,
+				CanPark: r.adapter != nil, Ordered: r.OrderBy != nil, Batch: r.Handler.batch > 0,
+			}))
+		}
+	}
+	if errors.Join(errs...) != nil {
+		return errs
+	}
+
+	r.stack, r.publisher = r.core(handle), r.Publisher
+	for _, m := range slices.Backward(all) {
+		r.stack = m.Middleware(r.stack)
+		if w, ok := m.(publisherWrapper); ok && r.publisher != nil {
+			r.publisher = w.Publisher(r.publisher)
+		}
+	}
+	// A queue is its consumer's own, but a topic may have many consumers.
+	owner := r.Name
+	if r.adapter != nil {
+		owner = r.Topic
+	}
+	r.keyPrefix = fmt.Sprintf("%d:%s:", len(owner), owner)
+	return nil
+}
+
+var errDrainDeadline = errors.New("the drain's deadline has passed")
+
+// open subscribes, without fetching yet.
+func (r *runner) open(ctx context.Context) []error {
+	shared := &scope.Scope{Valve: r.valve, Logger: r.logger, Ours: true, Draining: r.draining.Done()}
+	abandoned, abandon := context.WithCancelCause(context.Background())
+	handling, stopHandling := context.WithCancelCause(scope.With(context.WithoutCancel(ctx), shared))
+	r.abandoned, r.handling = abandoned, handling
+	r.abandon = func() {
+		stopHandling(errDrainDeadline)
+		abandon(errDrainDeadline)
+	}
+	defer context.AfterFunc(ctx, func() { stopHandling(context.Cause(ctx)) })()
+
+	var err error
+	if r.adapter != nil {
+		r.consumer, err = r.adapter.Consume(handling, r.Topic, broker.ConsumeConfig{
+			Route: r.Name, Prefetch: min(r.Prefetch, maxPrefetch), Ordered: r.OrderBy != nil, Alone: r.handle,
+		})
+	} else {
+		r.consumer, err = subscribe(r, shared)
+	}
+	errs := []error{err}
+	if p, ok := r.Publisher.(topicChecker); ok {
+		errs = append(errs, p.CheckTopic(ctx, r.PublishTopic))
+	}
+	return errs
+}
+
+// topicChecker is a publisher that can tell in advance whether it would fail.
+type topicChecker interface {
+	CheckTopic(ctx context.Context, topic string) error
+}
+
+// serve starts the workers. If the subscriber closes, it says so on ended.
+func (r *runner) serve(ended chan<- error) {
+	// A plain subscriber cannot make a message wait, and a broker's wait reorders.
+	inProcess := r.adapter == nil || r.OrderBy != nil
+	if inProcess {
+		r.workers.Go(r.admitAll)
+	} else {
+		for range min(r.concurrency(), r.Prefetch) {
+			r.workers.Go(r.work)
+		}
+	}
+	go func() {
+		if r.workers.Wait(r.draining) {
+			ended <- r.blame(errors.New("its subscriber was closed: close it only after Run has returned"))
+		}
+	}()
+	r.valve.connect(func(f flow) {
+		switch {
+		case f == shut:
+			r.consumer.Fetch(0)
+		case f == probing && !inProcess:
+			r.consumer.Fetch(1)
+		default:
+			r.consumer.Fetch(r.Prefetch)
+		}
+	})
+}
+
+func (r *runner) work() {
+	for received := range r.consumer.Deliveries() {
+		r.handle(received)
+	}
+}
+
+func (r *runner) drain(timeout time.Duration) error {
+	r.valve.close()
+	r.beginDrain()
+	if r.abandon != nil {
+		defer r.abandon()
+	}
+	if r.consumer == nil {
+		return nil
+	}
+	deadline := time.Now().Add(timeout)
+	within := func(d time.Duration, f func(context.Context)) {
+		ctx, cancel := context.WithTimeout(context.Background(), d)
+		defer cancel()
+		f(ctx)
+	}
+
+	var late, unsettled error
+	within(timeout, func(ctx context.Context) {
+		if !r.busy.Wait(ctx) {
+			late = fmt.Errorf("%d messages were still running after %v, and were handed back: %w", r.busy.Count(), timeout, ctx.Err())
+			r.abandon()
+		}
+	})
+	stuck := false
+	within(drainGrace, func(ctx context.Context) { stuck = !r.busy.Wait(ctx) })
+	within(max(time.Until(deadline), drainGrace), func(ctx context.Context) { unsettled = r.consumer.Close(ctx) })
+	if !stuck {
+		r.workers.Wait(context.Background())
+	}
+	return errors.Join(late, unsettled)
+}

@@ -1,0 +1,137 @@
+package amqpx
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/backstop/backstop/internal/transport"
+)
+
+// maxAckDelay is the longest that an ack waits for an earlier delivery.
+const maxAckDelay = 2 * time.Millisecond
+
+var errChannelClosed = errors.New("the channel was closed")
+
+// channel holds deliveries. One goroutine sends all its settlements, and closes it.
+type channel struct {
+	ch      *amqp.Channel
+	link    *link
+	ctx     context.Context
+	end     context.CancelCauseFunc
+	calling sync.Mutex // The client library cannot tell apart the answers to two calls.
+	wake    chan struct{}
+	closing chan struct{}
+	recent  recentFrames
+
+	mu        sync.Mutex
+	ledger    ledger
+	delivered uint64
+}
+
+func (c *client) Open(ctx context.Context) (transport.Channel, error) {
+	conn, err := c.consuming.await(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ch, err := conn.openChannel(ctx, func(*amqp.Channel) error { return nil })
+	if err != nil {
+		return nil, c.consuming.explain(err)
+	}
+	opened := &channel{ch: ch, link: c.consuming, wake: make(chan struct{}, 1), closing: make(chan struct{}, 1)}
+	opened.ctx, opened.end = context.WithCancelCause(context.Background())
+	go opened.settleLoop(ch.NotifyClose(make(chan *amqp.Error, 1)))
+	return opened, nil
+}
+
+func (c *channel) Context() context.Context { return c.ctx }
+
+func (c *channel) Ack(tag uint64) { c.finish(settlement{tag: tag}) }
+
+func (c *channel) Reject(tag uint64, requeue bool) {
+	c.finish(settlement{tag: tag, reject: true, requeue: requeue})
+}
+
+func (c *channel) finish(s settlement) {
+	c.mu.Lock()
+	if s.tag <= c.delivered {
+		c.ledger.finish(s)
+	}
+	c.mu.Unlock()
+	signal(c.wake)
+}
+
+func (c *channel) receive(d *amqp.Delivery) transport.Delivery {
+	c.mu.Lock()
+	c.delivered = max(c.delivered, d.DeliveryTag)
+	c.mu.Unlock()
+	return transport.Delivery{Envelope: fromDelivery(d), Tag: d.DeliveryTag, Redelivered: d.Redelivered}
+}
+
+func (c *channel) settleLoop(closes <-chan *amqp.Error) {
+	var frames []settlement
+	var overdue <-chan time.Time
+	timer := time.NewTimer(maxAckDelay)
+	defer timer.Stop()
+	for {
+		var flush, closing, kept bool
+		select {
+		case cause := <-closes:
+			c.end(explainClose(cause))
+			return
+		case <-c.closing:
+			flush, closing = true, true
+		case <-overdue:
+			flush = true
+		case <-c.wake:
+			// Workers that are ready to run finish first, and share the ack.
+			runtime.Gosched()
+		}
+		c.mu.Lock()
+		frames, kept = c.ledger.take(frames[:0], c.delivered, flush)
+		c.mu.Unlock()
+		c.tell(frames)
+		switch {
+		case closing:
+			c.shut()
+			return
+		case !kept:
+			timer.Stop()
+			overdue = nil
+		case overdue == nil:
+			timer.Reset(maxAckDelay)
+			overdue = timer.C
+		}
+	}
+}
+
+// tell can fail only on a channel that is ending, which settleLoop hears of.
+func (c *channel) tell(frames []settlement) {
+	for _, s := range frames {
+		if s.reject {
+			// From RabbitMQ 4.3 a nack is not charged to the delivery limit, as a
+			// reject still is.
+			_ = c.ch.Nack(s.tag, false, s.requeue)
+		} else {
+			_ = c.ch.Ack(s.tag, s.multiple)
+		}
+	}
+	c.recent.add(len(frames))
+}
+
+// call runs one request at a time, and none on a channel that has ended.
+func (c *channel) call(ctx context.Context, request func() error) error {
+	err := boundedCall(ctx, func() error {
+		c.calling.Lock()
+		defer c.calling.Unlock()
+		return request()
+	})
+	if errors.Is(err, amqp.ErrClosed) && c.ctx.Err() != nil {
+		return context.Cause(c.ctx)
+	}
+	return c.link.explain(err)
+}

@@ -1,0 +1,130 @@
+package amqpx
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+// closeGrace is how long a broker gets to answer the closing of a connection.
+const closeGrace = 2 * time.Second
+
+// connection is one life of a link. Channels, delivery tags and what has been
+// learnt of the broker's limits all end with it.
+type connection struct {
+	amqp    *amqp.Connection
+	socket  *socket
+	address string
+	node    int // index of address
+	closes  chan *amqp.Error
+	blocks  chan amqp.Blocking
+
+	lanes    lanes
+	accepted accepted
+}
+
+func newConnection(conn *amqp.Connection, s *socket, address string) *connection {
+	return &connection{
+		amqp: conn, socket: s, address: address,
+		closes:   conn.NotifyClose(make(chan *amqp.Error, 1)),
+		blocks:   conn.NotifyBlocked(make(chan amqp.Blocking, 8)),
+		lanes:    lanes{opening: newTurn()},
+		accepted: accepted{rehearsing: newTurn()},
+	}
+}
+
+// close says goodbye, unless the broker is known not to be listening.
+func (c *connection) close(listening bool) {
+	if listening {
+		timer := time.AfterFunc(closeGrace, func() { c.socket.Close() })
+		defer timer.Stop()
+		c.amqp.Close()
+	}
+	c.socket.Close()
+}
+
+// openChannel returns a channel on which prepare has succeeded.
+func (c *connection) openChannel(ctx context.Context, prepare func(*amqp.Channel) error) (*amqp.Channel, error) {
+	return bounded(ctx, func() (*amqp.Channel, error) {
+		ch, err := c.amqp.Channel()
+		if err != nil {
+			return nil, err
+		}
+		if err := prepare(ch); err != nil {
+			ch.Close()
+			return nil, err
+		}
+		return ch, nil
+	}, func(ch *amqp.Channel) { ch.Close() })
+}
+
+// do gives call a channel of its own, because the broker answers a refusal by
+// closing the channel.
+func (c *connection) do(ctx context.Context, call func(*amqp.Channel) error) error {
+	return boundedCall(ctx, func() error {
+		ch, err := c.amqp.Channel()
+		if err != nil {
+			return err
+		}
+		defer ch.Close()
+		closes := ch.NotifyClose(make(chan *amqp.Error, 1))
+		if err = call(ch); err != nil && ch.IsClosed() {
+			return cmp.Or(<-closes, amqp.ErrClosed)
+		}
+		return err
+	})
+}
+
+func boundedCall(ctx context.Context, call func() error) error {
+	_, err := bounded(ctx, func() (struct{}, error) { return struct{}{}, call() }, nil)
+	return err
+}
+
+// bounded waits for a call of the client library only as long as ctx allows. The
+// call itself ends with its connection at the latest. If it succeeds too late,
+// undo gets the result.
+func bounded[T any](ctx context.Context, call func() (T, error), undo func(T)) (T, error) {
+	type outcome struct {
+		value T
+		err   error
+	}
+	var zero T
+	if ctx.Err() != nil {
+		return zero, context.Cause(ctx)
+	}
+	done := make(chan outcome)
+	go func() {
+		value, err := call()
+		select {
+		case done <- outcome{value, err}:
+		case <-ctx.Done():
+			if err == nil && undo != nil {
+				undo(value)
+			}
+		}
+	}()
+	select {
+	case o := <-done:
+		return o.value, o.err
+	case <-ctx.Done():
+		return zero, context.Cause(ctx)
+	}
+}
+
+// turn is a mutex that can be waited for within a context.
+type turn chan struct{}
+
+func newTurn() turn { return make(turn, 1) }
+
+func (t turn) take(ctx context.Context) error {
+	select {
+	case t <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (t turn) release() { <-t }

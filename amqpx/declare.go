@@ -1,0 +1,92 @@
+package amqpx
+
+import (
+	"context"
+	"errors"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
+	"github.com/backstop/backstop/internal/transport"
+	"github.com/backstop/backstop/internal/wire"
+)
+
+func (c *client) DeclareExchange(ctx context.Context, e plan.Exchange) error {
+	return c.do(ctx, func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclare(e.Name, string(e.Kind), true, false, false, false, nil)
+	}, e.Name)
+}
+
+func (c *client) DeclareQueue(ctx context.Context, q plan.Queue) error {
+	if err := c.checkArguments(q.Arguments); err != nil {
+		return err
+	}
+	return c.do(ctx, func(ch *amqp.Channel) error {
+		_, err := ch.QueueDeclare(q.Name, true, false, false, false, toTable(q.Arguments))
+		return err
+	}, q.Name)
+}
+
+func (c *client) Bind(ctx context.Context, b plan.Binding) error {
+	if err := c.checkArguments(b.Arguments); err != nil {
+		return err
+	}
+	return c.do(ctx, func(ch *amqp.Channel) error {
+		return ch.QueueBind(b.Queue, b.Key, b.Exchange, false, toTable(b.Arguments))
+	}, b.Queue, b.Key, b.Exchange)
+}
+
+func (c *client) InspectExchange(ctx context.Context, name string) error {
+	// The default exchange always exists, and the broker refuses to be asked.
+	if plan.WireName(name) == "" {
+		return nil
+	}
+	return c.do(ctx, func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclarePassive(name, amqp.ExchangeDirect, true, false, false, false, nil)
+	}, name)
+}
+
+func (c *client) InspectQueue(ctx context.Context, name string) (transport.Depth, error) {
+	var q amqp.Queue
+	if err := c.do(ctx, func(ch *amqp.Channel) (err error) {
+		q, err = ch.QueueDeclarePassive(name, true, false, false, false, nil)
+		return err
+	}, name); err != nil {
+		return transport.Depth{}, err
+	}
+	return transport.Depth{Ready: q.Messages, Consumers: q.Consumers}, nil
+}
+
+// CanConsume asks for a consumer that cannot be had. The broker checks the right
+// to read before it finds the argument invalid.
+func (c *client) CanConsume(ctx context.Context, queue string) error {
+	err := c.do(ctx, func(ch *amqp.Channel) error {
+		if err := ch.Qos(1, 0, false); err != nil {
+			return err
+		}
+		_, err := ch.Consume(queue, "", false, false, false, false, amqp.Table{"x-priority": "backstop only checks its right to read"})
+		return err
+	}, queue)
+	if errors.Is(err, broker.ErrInvalid) {
+		return nil
+	}
+	return err
+}
+
+// checkArguments holds arguments to the rules for headers, which are tables too.
+func (c *client) checkArguments(arguments map[string]any) error {
+	return wire.Check(&broker.Envelope{Headers: fromTable(toTable(arguments))}, c.FrameMax())
+}
+
+// do makes a call that uses the given names.
+func (c *client) do(ctx context.Context, call func(*amqp.Channel) error, names ...string) error {
+	if err := checkNames(names...); err != nil {
+		return err
+	}
+	conn, err := c.consuming.await(ctx)
+	if err != nil {
+		return err
+	}
+	return c.consuming.explain(conn.do(ctx, call))
+}

@@ -1,0 +1,171 @@
+package amqpx
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/backstop/backstop/broker"
+)
+
+const (
+	defaultHeartbeat   = 10 * time.Second
+	defaultDialTimeout = 10 * time.Second
+)
+
+// dialer is a Config that has been checked, with its defaults filled in.
+type dialer struct {
+	Config
+	uri       amqp.URI
+	addresses []string
+	mechanism string
+}
+
+func newDialer(c Config) (*dialer, error) {
+	uri, query, err := parseURL(c.URL)
+	if err != nil {
+		return nil, err
+	}
+	addresses, err := parseAddresses(uri, c.Addresses)
+	mistakes := []error{err}
+	addIf := func(wrong bool, text string) {
+		if wrong {
+			mistakes = append(mistakes, errors.New(text))
+		}
+	}
+	mechanism := cmp.Or(strings.ToUpper(query.Get("auth_mechanism")), "PLAIN")
+	if c.ExternalAuth {
+		mechanism = "EXTERNAL"
+	}
+	addIf(mechanism != "PLAIN" && mechanism != "AMQPLAIN" && mechanism != "EXTERNAL", "the URL's auth_mechanism must be plain, amqplain or external")
+	addIf(uri.Scheme == "amqp" && (c.TLS != nil || mechanism == "EXTERNAL" || uri.CertFile != "" || uri.CACertFile != ""),
+		"there are TLS settings, but the URL would connect in the clear: start it with amqps://")
+	addIf((uri.CertFile == "") != (uri.KeyFile == ""), "the URL needs both certfile and keyfile, or neither")
+	addIf(mechanism == "EXTERNAL" && c.Credentials != nil, "EXTERNAL logs in with the client certificate: unset Config.Credentials")
+	addIf(c.Heartbeat < 0 || c.DialTimeout < 0 || c.PublishTimeout < 0, "Config.Heartbeat, DialTimeout and PublishTimeout cannot be negative: use 0 for the default")
+
+	seconds, _ := strconv.Atoi(query.Get("heartbeat"))
+	c.Heartbeat = (cmp.Or(c.Heartbeat, time.Duration(seconds)*time.Second, defaultHeartbeat) + time.Second - 1).Truncate(time.Second)
+	c.DialTimeout = cmp.Or(c.DialTimeout, time.Duration(uri.ConnectionTimeout)*time.Millisecond, defaultDialTimeout)
+	c.ConnectionName = cmp.Or(c.ConnectionName, filepath.Base(os.Args[0]))
+	return &dialer{Config: c, uri: uri, addresses: addresses, mechanism: mechanism}, errors.Join(mistakes...)
+}
+
+// dial tries each address once, starting with the one at index first.
+func (d *dialer) dial(ctx context.Context, role string, first int) (*connection, error) {
+	var failures []error
+	for i := range d.addresses {
+		node := (first + i) % len(d.addresses)
+		c, err := d.dialNode(ctx, role, d.addresses[node])
+		if err == nil {
+			c.node = node
+			return c, nil
+		}
+		failures = append(failures, fmt.Errorf("connect to %s: %w", d.addresses[node], err))
+		if ctx.Err() != nil {
+			break
+		}
+	}
+	return nil, errors.Join(failures...)
+}
+
+func (d *dialer) dialNode(ctx context.Context, role, address string) (*connection, error) {
+	ctx, cancel := context.WithTimeout(ctx, d.DialTimeout)
+	defer cancel()
+	user, auth, err := d.login(ctx)
+	if err != nil {
+		return nil, err
+	}
+	s, err := d.openSocket(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	properties := amqp.NewConnectionProperties()
+	properties.SetClientConnectionName(d.ConnectionName + " " + role)
+	stop := context.AfterFunc(ctx, func() { s.Close() })
+	conn, err := amqp.Open(s, amqp.Config{
+		SASL: []amqp.Authentication{auth}, Vhost: d.uri.Vhost, ChannelMax: d.uri.ChannelMax,
+		Heartbeat: d.Heartbeat, Properties: properties, Locale: "en_US",
+	})
+	if !stop() {
+		return nil, fmt.Errorf("%w: no answer to the handshake: %w", broker.ErrUnavailable, context.Cause(ctx))
+	}
+	if err != nil {
+		s.Close()
+		return nil, d.explainHandshake(err, s.failure(), user)
+	}
+	s.expectTrafficWithin(2 * conn.Config.Heartbeat)
+	return newConnection(conn, s, address), nil
+}
+
+func (d *dialer) login(ctx context.Context) (user string, auth amqp.Authentication, err error) {
+	user, password := d.uri.Username, d.uri.Password
+	if d.Credentials != nil {
+		if user, password, err = d.Credentials(ctx); err != nil {
+			return "", nil, fmt.Errorf("%w: fetch credentials: %w", broker.ErrUnavailable, err)
+		}
+	}
+	switch d.mechanism {
+	case "EXTERNAL":
+		return "the client certificate", &amqp.ExternalAuth{}, nil
+	case "AMQPLAIN":
+		auth = &amqp.AMQPlainAuth{Username: user, Password: password}
+	default:
+		auth = &amqp.PlainAuth{Username: user, Password: password}
+	}
+	return fmt.Sprintf("user %q", user), auth, nil
+}
+
+func (d *dialer) openSocket(ctx context.Context, address string) (*socket, error) {
+	var secure *tls.Config
+	if d.uri.Scheme == "amqps" {
+		var err error
+		if secure, err = d.tlsConfig(address); err != nil {
+			return nil, err
+		}
+	}
+	raw, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", broker.ErrUnavailable, err)
+	}
+	if secure == nil {
+		return newSocket(raw, raw), nil
+	}
+	conn := tls.Client(raw, secure)
+	if err := conn.HandshakeContext(ctx); err != nil {
+		raw.Close()
+		return nil, explainTLS(err)
+	}
+	return newSocket(conn, raw), nil
+}
+
+// explainHandshake needs the socket's own error, since the client library takes
+// any connection that drops during the handshake for a refused login.
+func (d *dialer) explainHandshake(err, socketErr error, user string) error {
+	switch {
+	case errors.Is(err, amqp.ErrSASL):
+		return fmt.Errorf("%w: the broker does not offer %s: add it to auth_mechanisms in rabbitmq.conf (EXTERNAL also needs the plugin rabbitmq_auth_mechanism_ssl and a client certificate)", broker.ErrDenied, d.mechanism)
+	case errors.Is(socketErr, errHungUp) && errors.Is(err, amqp.ErrCredentials):
+		return fmt.Errorf("%w: the broker refused the login of %s: check the credentials", broker.ErrDenied, user)
+	}
+	if e, ok := errors.AsType[*amqp.Error](err); ok && e.Server {
+		if e.Code == amqp.NotAllowed && !strings.Contains(e.Reason, "limit") || e.Code == amqp.AccessRefused {
+			return fmt.Errorf("%w: %s cannot open vhost %q: %s", broker.ErrDenied, user, d.uri.Vhost, e.Reason)
+		}
+		return fmt.Errorf("%w: %s", broker.ErrUnavailable, e.Reason)
+	}
+	if alert, ok := errors.AsType[*net.OpError](socketErr); ok && alert.Op == "remote error" {
+		return explainTLS(socketErr)
+	}
+	return fmt.Errorf("%w: the handshake broke off (%w): check that this is the port for %s://", broker.ErrUnavailable, err, d.uri.Scheme)
+}

@@ -1,0 +1,101 @@
+package amqpx
+
+import (
+	"context"
+	"crypto/rand"
+	"io"
+	"math"
+	"sync/atomic"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/backstop/backstop/internal/transport"
+)
+
+// stream is one consumer on a channel.
+type stream struct {
+	channel    *channel
+	tag        string
+	deliveries <-chan amqp.Delivery
+	cancelled  atomic.Bool
+}
+
+func (c *channel) Consume(ctx context.Context, queue string, prefetch int) (transport.Stream, error) {
+	if err := checkNames(queue); err != nil {
+		return nil, err
+	}
+	s := &stream{channel: c, tag: "backstop-" + rand.Text()[:12]}
+	if err := c.fetch(ctx, func() (err error) {
+		// The limit holds for each consumer that is started after it.
+		if err := c.ch.Qos(min(prefetch, math.MaxUint16), 0, false); err != nil {
+			return err
+		}
+		s.deliveries, err = c.ch.Consume(queue, s.tag, false, false, false, false, nil)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (c *channel) Get(ctx context.Context, queue string) (transport.Delivery, bool, error) {
+	if err := checkNames(queue); err != nil {
+		return transport.Delivery{}, false, err
+	}
+	var d amqp.Delivery
+	var found bool
+	if err := c.fetch(ctx, func() (err error) {
+		d, found, err = c.ch.Get(queue, false)
+		return err
+	}); err != nil || !found {
+		return transport.Delivery{}, false, err
+	}
+	return c.receive(&d), true, nil
+}
+
+// fetch ends the channel if request fails or is given up on, since it may yet
+// bring messages that nobody would settle.
+func (c *channel) fetch(ctx context.Context, request func() error) error {
+	if ctx.Err() != nil {
+		return c.link.explain(context.Cause(ctx))
+	}
+	err := c.call(ctx, request)
+	if err != nil {
+		c.end(err)
+		signal(c.closing)
+	}
+	return err
+}
+
+func (s *stream) Next(ctx context.Context) (transport.Delivery, error) {
+	c := s.channel
+	var d amqp.Delivery
+	var open bool
+	select {
+	case d, open = <-s.deliveries:
+	default:
+		select {
+		case d, open = <-s.deliveries:
+		case <-c.ctx.Done():
+		case <-ctx.Done():
+			return transport.Delivery{}, ctx.Err()
+		}
+	}
+	if !open && c.ch.IsClosed() {
+		<-c.ctx.Done()
+	}
+	switch {
+	case c.ctx.Err() != nil:
+		return transport.Delivery{}, context.Cause(c.ctx)
+	case open:
+		return c.receive(&d), nil
+	case s.cancelled.Load():
+		return transport.Delivery{}, io.EOF
+	}
+	return transport.Delivery{}, transport.ErrCancelled
+}
+
+func (s *stream) Cancel(ctx context.Context) error {
+	s.cancelled.Store(true)
+	return s.channel.call(ctx, func() error { return s.channel.ch.Cancel(s.tag, false) })
+}

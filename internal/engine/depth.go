@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
@@ -133,22 +132,11 @@ func (d *depths) queues() []gauged {
 			queues = append(queues, gauged{w.DeadLetter.Queue, roleDeadLetter, w.Name, true})
 		}
 	}
-	for _, w := range e.consumed() {
+	for _, w := range (Probe{e}).Consumed() {
 		queues = append(queues, gauged{w.Private.Suspect, roleSuspect, w.Name, true}, gauged{w.AloneQueue(), roleSuspect, w.Name, true})
 		for _, step := range plan.Ladder() {
 			queues = append(queues, gauged{w.WaitQueue(step), roleWait, w.Name, e.repairs.job(needStep(w, step).name).good.Load()})
 		}
 	}
 	return queues
-}
-
-func (e *Engine) consumed() (works []*plan.Work) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for c := range e.consumers {
-		if !slices.ContainsFunc(works, func(w *plan.Work) bool { return w.Name == c.work.Name }) {
-			works = append(works, c.work)
-		}
-	}
-	return works
 }

@@ -42,6 +42,7 @@ type Queue struct {
 	Type       string `json:"type"`
 	Durable    bool   `json:"durable"`
 	AutoDelete bool   `json:"auto_delete"`
+	Exclusive  bool   `json:"exclusive"`
 	Arguments  Table  `json:"arguments"`
 	// Policy is what the policy and the operator policy set between them.
 	Policy Table `json:"effective_policy_definition"`
@@ -71,7 +72,7 @@ type Binding struct {
 	Arguments       Table  `json:"arguments"`
 }
 
-const queueColumns = "?columns=name,type,durable,auto_delete,arguments,effective_policy_definition," +
+const queueColumns = "?columns=name,type,durable,auto_delete,exclusive,arguments,effective_policy_definition," +
 	"messages_ready,messages_unacknowledged,consumers"
 
 // Queues lists the vhost's queues.

@@ -33,11 +33,8 @@ type Archive interface {
 func (q Queue) Discard(ctx context.Context, f Filter, archive Archive) (Report, error) {
 	return q.read(ctx, nil, func(r *reading) error {
 		return r.inBatches(ctx, f, batchMessages, func(messages []Message) error {
-			if err := writeLines(archive, messages); err != nil {
+			if err := save(archive, messages); err != nil {
 				return err
-			}
-			if err := archive.Sync(); err != nil {
-				return fmt.Errorf("syncing the export: %w", err)
 			}
 			for _, m := range messages {
 				r.browser.Remove(m.receipt)
@@ -46,6 +43,16 @@ func (q Queue) Discard(ctx context.Context, f Filter, archive Archive) (Report, 
 			return nil
 		})
 	})
+}
+
+func save(archive Archive, messages []Message) error {
+	if err := writeLines(archive, messages); err != nil {
+		return err
+	}
+	if err := archive.Sync(); err != nil {
+		return fmt.Errorf("syncing the export: %w", err)
+	}
+	return nil
 }
 
 func writeLines(w io.Writer, messages []Message) error {

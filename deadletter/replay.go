@@ -23,6 +23,9 @@ type ReplayConfig struct {
 	Rate float64
 	// Edit returns a message's new body. After an error the message stays parked.
 	Edit func(Message) ([]byte, error)
+	// Archive, if set, gets each message as it was before it is sent, so that an
+	// edit can be undone.
+	Archive Archive
 	// DropHeaders names more headers to remove, such as another library's count
 	// of attempts.
 	DropHeaders []string
@@ -104,6 +107,11 @@ func (p *replay) flush(ctx context.Context, messages []Message) error {
 			return err
 		}
 	}
+	if p.Archive != nil {
+		if err := save(p.Archive, sent); err != nil {
+			return err
+		}
+	}
 	var stop error
 	for i, err := range p.send(ctx, sent, copies) {
 		switch {
@@ -166,7 +174,7 @@ func (p *replay) prepare(ctx context.Context, m Message) (broker.Envelope, error
 func (p *replay) check(ctx context.Context, queue string) error {
 	switch queue {
 	case "":
-		return errors.New("it does not say in which queue it failed: name the queue to replay to")
+		return ErrNoOrigin
 	case p.queue.Name:
 		return fmt.Errorf("it would go back to %q, where it is now: name another queue to replay to", queue)
 	}

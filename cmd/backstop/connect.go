@@ -1,0 +1,112 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/backstop/backstop/amqpx"
+	"github.com/backstop/backstop/internal/management"
+)
+
+type connectionFlags struct {
+	url, managementURL        string
+	ca, cert, key, serverName string
+	insecure                  bool
+	timeout                   time.Duration
+}
+
+// register leaves the environment out of the defaults, which help would print.
+func (c *connectionFlags) register(flags *pflag.FlagSet) {
+	flags.StringVar(&c.url, "url", "", "the broker, as amqp://user:password@host:5672/vhost (or $BACKSTOP_URL)")
+	flags.StringVar(&c.managementURL, "management-url", "", "the management API, as http://host:15672 (or $BACKSTOP_MANAGEMENT_URL)")
+	flags.StringVar(&c.ca, "tls-ca", "", "PEM `file` of the authorities to trust in place of the system's")
+	flags.StringVar(&c.cert, "tls-cert", "", "PEM `file` of the client's certificate")
+	flags.StringVar(&c.key, "tls-key", "", "PEM `file` of the client's key, if it is not in --tls-cert")
+	flags.StringVar(&c.serverName, "tls-server-name", "", "the `name` on the broker's certificate, if not the URL's host")
+	flags.BoolVar(&c.insecure, "tls-insecure", false, "accept any certificate from the broker")
+	flags.DurationVar(&c.timeout, "connect-timeout", 10*time.Second, "how long to try to reach the broker")
+}
+
+func (a *app) brokerURL() string {
+	return strings.TrimSpace(cmp.Or(a.connection.url, a.getenv("BACKSTOP_URL")))
+}
+
+func (a *app) managementURL() string {
+	return strings.TrimSpace(cmp.Or(a.connection.managementURL, a.getenv("BACKSTOP_MANAGEMENT_URL")))
+}
+
+// dial connects with an empty topology, so it declares nothing.
+func (a *app) dial(ctx context.Context) (*amqpx.Broker, error) {
+	url := a.brokerURL()
+	if url == "" {
+		return nil, usageError("no broker is named: set BACKSTOP_URL, or pass --url amqp://user:password@host:5672/vhost")
+	}
+	config, err := a.connection.tlsConfig()
+	if err != nil {
+		return nil, err
+	}
+	if !strings.HasPrefix(strings.ToLower(url), "amqps:") {
+		if config != nil && !strings.HasPrefix(a.managementURL(), "https:") {
+			return nil, usageError("the TLS flags need a URL that starts with amqps://")
+		}
+		config = nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.connection.timeout)
+	defer cancel()
+	b, err := amqpx.Dial(ctx, amqpx.Config{URL: url, TLS: config, Logger: slog.New(slog.DiscardHandler)})
+	if err != nil {
+		return nil, exitError{err, exitUnreachable}
+	}
+	return b, nil
+}
+
+// management contacts nothing. Its error wraps management.ErrNoAddress if the
+// API's address is neither given nor implied.
+func (a *app) management() (*management.Client, error) {
+	config, err := a.connection.tlsConfig()
+	if err != nil {
+		return nil, err
+	}
+	client, err := management.New(management.Config{AMQPURL: a.brokerURL(), URL: a.managementURL(), TLS: config})
+	if err != nil {
+		return nil, usageError("%w: pass --management-url, or set BACKSTOP_MANAGEMENT_URL", err)
+	}
+	return client, nil
+}
+
+// tlsConfig is nil if no flag asks for one.
+func (c *connectionFlags) tlsConfig() (*tls.Config, error) {
+	if c.ca+c.cert+c.key+c.serverName == "" && !c.insecure {
+		return nil, nil
+	}
+	config := &tls.Config{ServerName: c.serverName, InsecureSkipVerify: c.insecure}
+	if c.ca != "" {
+		pem, err := os.ReadFile(c.ca)
+		if err != nil {
+			return nil, usageError("--tls-ca: %w", err)
+		}
+		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, usageError("--tls-ca: %s holds no certificate in PEM", c.ca)
+		}
+	}
+	if c.cert == "" && c.key != "" {
+		return nil, usageError("--tls-key needs --tls-cert")
+	}
+	if c.cert != "" {
+		pair, err := tls.LoadX509KeyPair(c.cert, cmp.Or(c.key, c.cert))
+		if err != nil {
+			return nil, exitError{fmt.Errorf("--tls-cert and --tls-key: %w", err), exitUsage}
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	return config, nil
+}

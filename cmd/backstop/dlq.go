@@ -1,0 +1,117 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/spf13/cobra"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/deadletter"
+)
+
+func (a *app) dlqCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "dlq",
+		Short: "Look at parked messages, and replay, edit or discard them",
+		Example: `  backstop dlq group orders.failed
+  backstop dlq show orders.failed --cause 3f9a1c0b7d2e
+  backstop dlq replay orders.failed --cause 3f9a1c0b7d2e`,
+	}
+	cmd.AddCommand(
+		a.listCommand(), a.showCommand(), a.groupCommand(),
+		a.replayCommand(), a.editCommand(), a.discardCommand(), a.exportCommand(), a.importCommand(),
+	)
+	return cmd
+}
+
+// selection is the messages that a command line names.
+type selection struct {
+	queue  deadletter.Queue
+	filter deadletter.Filter
+	// args are those after the queue's name.
+	args []string
+}
+
+// onQueue gives cmd the flags that all dlq commands share, and runs work with the
+// queue that its first argument names. Up to extra more arguments may follow.
+func (a *app) onQueue(cmd *cobra.Command, extra int, work func(context.Context, selection) error) *cobra.Command {
+	var s selection
+	registerFilter(cmd, &s.filter)
+	cmd.Flags().BoolVar(&s.queue.Force, "force", false, "read the queue even if its delivery limit may be finite")
+	cmd.Flags().BoolVar(&s.queue.Shared, "shared", false, "read the queue even if it has consumers, and miss what they hold")
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return errors.New("name the dead-letter queue, such as orders.failed")
+		}
+		return cobra.MaximumNArgs(1+extra)(cmd, args)
+	}
+	if cmd.ValidArgsFunction == nil {
+		cmd.ValidArgsFunction = a.completeQueue
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if f := s.filter; !f.Until.IsZero() && f.Since.After(f.Until) {
+			return usageError("--since (%s) is later than --until (%s)", formatTime(f.Since), formatTime(f.Until))
+		}
+		b, err := a.dial(cmd.Context())
+		if err != nil {
+			return err
+		}
+		defer b.Close()
+		guard, err := a.guarded(b)
+		if err != nil {
+			return err
+		}
+		guard.unchecked = sync.OnceFunc(func() {
+			a.note("Policies were not checked for a delivery limit: that takes --management-url.")
+		})
+		s.queue.Broker, s.queue.Name, s.args = guard, args[0], args[1:]
+		return a.advise(work(cmd.Context(), s))
+	}
+	return cmd
+}
+
+// advise adds the flags that lead out of an error.
+func (a *app) advise(err error) error {
+	switch {
+	case errors.Is(err, broker.ErrBusy):
+		return fmt.Errorf("%w.\nTo read beside a consumer that stays, pass --shared", err)
+	case errors.Is(err, broker.ErrDeliveryLimit) && a.managementURL() == "":
+		return fmt.Errorf("%w.\nNothing was read. Pass --management-url to have the limit looked up, or --force to take the risk, best for an export", err)
+	case errors.Is(err, broker.ErrDeliveryLimit):
+		return fmt.Errorf("%w.\nNothing was read. Pass --force to take the risk, best for an export", err)
+	}
+	return err
+}
+
+// completeQueue offers the vhost's queues, if the management API will tell them.
+func (a *app) completeQueue(cmd *cobra.Command, args []string, _ string) (names []cobra.Completion, _ cobra.ShellCompDirective) {
+	api, err := a.management()
+	if err != nil || len(args) > 0 {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	ctx, cancel := context.WithTimeout(cmd.Context(), managementPatience)
+	defer cancel()
+	queues, _ := api.Queues(ctx) // A shell has no place for the error.
+	for _, q := range queues {
+		if q.Name == harmless(q.Name) {
+			names = append(names, q.Name)
+		}
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+// summarise says how much of the queue a result stands for.
+func (a *app) summarise(r deadletter.Report, err error) {
+	switch {
+	case err != nil:
+	case r.Read < r.Total:
+		a.note("Stopped at the limit of %d: %d of %s were not read.", r.Matched, r.Total-r.Read, countMessages(r.Total))
+	case r.Total == 0:
+		a.note("The queue is empty.")
+	default:
+		a.note("%d of %s.", r.Matched, countMessages(r.Total))
+	}
+}

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/backstop/backstop/deadletter"
+)
+
+// replayFlags are shared by replay and edit.
+type replayFlags struct {
+	deadletter.ReplayConfig
+	yes bool
+}
+
+func (r *replayFlags) register(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.BoolVar(&r.DryRun, "dry-run", false, "say what would be replayed, and change nothing")
+	flags.BoolVarP(&r.yes, "yes", "y", false, "do not ask")
+	flags.StringVar(&r.To, "to", "", "replay to this `queue`, for messages that do not say where they failed")
+	flags.StringArrayVar(&r.DropHeaders, "drop-header", nil, "remove the header with this `name`, such as another library's count of attempts")
+	flags.Func("rate", "replay at most `n` messages a second", func(v string) (err error) {
+		if r.Rate, err = strconv.ParseFloat(strings.TrimSuffix(v, "/s"), 64); err != nil || !(r.Rate > 0) || math.IsInf(r.Rate, 0) {
+			return errors.New("use a number above 0")
+		}
+		return nil
+	})
+}
+
+func (r *replayFlags) destination() string {
+	if r.To == "" {
+		return " to where they failed"
+	}
+	return " to " + r.To
+}
+
+func (a *app) replayCommand() *cobra.Command {
+	var flags replayFlags
+	cmd := &cobra.Command{
+		Use:   "replay QUEUE",
+		Short: "Send parked messages back to the queue where they failed",
+		Long: `Send parked messages back to the queue where they failed and no other, with the
+same ID and fresh attempts. A message leaves the dead-letter queue only once the
+broker has confirmed its copy. It is safe to interrupt, and to run again.`,
+		Example: `  backstop dlq replay orders.failed --cause 3f9a1c0b7d2e --dry-run
+  backstop dlq replay orders.failed --reason exhausted --rate 200 --yes`,
+	}
+	flags.register(cmd)
+	return a.onQueue(cmd, 0, func(ctx context.Context, s selection) error { return a.replay(ctx, s, flags, "Replay") })
+}
+
+func (a *app) replay(ctx context.Context, s selection, flags replayFlags, verb string) (err error) {
+	asked := !flags.yes && !flags.DryRun
+	if asked {
+		if s.filter, err = a.confirm(ctx, s.queue, s.filter, verb, flags.destination()); err != nil {
+			return err
+		}
+	}
+	doing, did := "Replaying", "Replayed"
+	if flags.DryRun {
+		doing, did = "Reading", "Would replay"
+	}
+	q, done := a.withProgress(s.queue, doing)
+	report, err := q.Replay(ctx, s.filter, flags.ReplayConfig)
+	done()
+	if err == nil || report.Read > 0 {
+		a.result("%s %d of the %s in %s.", did, report.Done, countMessages(report.Total), q.Name)
+	}
+	if errors.Is(err, deadletter.ErrNoOrigin) {
+		return errors.Join(err, errors.New("name their queue with --to"))
+	}
+	return err
+}

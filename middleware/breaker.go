@@ -16,11 +16,11 @@ import (
 // Breaker pauses a route while something that its handler needs is down, so that
 // the outage does not use up the messages' attempts.
 //
-// It opens when Threshold different messages fail with no success among them. The
-// route then stops fetching, and after each Pause one message is let through as a
-// probe. A probe that succeeds resumes the route. One that fails is postponed and
-// spends no attempt, and the next probe is a message that has not failed yet if
-// there is one.
+// It opens when Threshold different messages fail their first attempt with no
+// success among them. The route then stops fetching, and after each Pause one
+// message is let through as a probe. A probe that succeeds resumes the route. One
+// that fails is postponed and spends no attempt. The next is a message that has not
+// failed yet, or else the one that has waited longest.
 //
 // Postponements, duplicates and errors that would be parked at once count neither
 // as failures nor as successes.

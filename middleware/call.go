@@ -11,6 +11,8 @@ import (
 
 	"github.com/backstop/backstop/broker"
 	"github.com/backstop/backstop/internal/scope"
+	"github.com/backstop/backstop/internal/wait"
+	"github.com/backstop/backstop/internal/wire"
 	"github.com/backstop/backstop/router"
 )
 
@@ -32,6 +34,9 @@ func handler(step func(call) ([]*message.Message, error)) message.HandlerFunc {
 		ctx := msg.Context()
 		defer msg.SetContext(ctx)
 		if d := broker.DeliveryFrom(ctx); d != nil && owns(ctx, d, msg) {
+			if d.Route == "" {
+				d.Route = message.HandlerNameFromCtx(ctx)
+			}
 			return step(call{d, msg, ctx})
 		}
 		c := newCall(msg)
@@ -40,9 +45,9 @@ func handler(step func(call) ([]*message.Message, error)) message.HandlerFunc {
 			if v := c.verdict(err); v.Action == broker.Park {
 				c.logger().Error("cannot park the message, so it will be delivered again: "+
 					"put middleware.Poison, with a Publisher and a Topic, outside the other middleware", "error", err)
-				sleep(ctx, redeliveryPause)
+				wait.Sleep(ctx, redeliveryPause)
 			} else {
-				sleep(ctx, v.Delay)
+				wait.Sleep(ctx, v.Delay)
 			}
 		}
 		return out, err
@@ -145,19 +150,12 @@ func (c call) inStockRouter() bool {
 	return !scope.From(c.ctx).Ours && message.SubscribeTopicFromCtx(c.ctx) != ""
 }
 
-func (c call) route() string {
-	if c.Route != "" {
-		return c.Route
-	}
-	return message.HandlerNameFromCtx(c.ctx)
-}
-
 func (c call) logger() *slog.Logger {
 	s := scope.From(c.ctx)
 	if s.Ours {
-		return s.Logger.With("message_id", c.ID)
+		return s.Logger.With("id", wire.CutError(c.ID))
 	}
-	return s.Logger.With("route", c.route(), "message_id", c.ID)
+	return s.Logger.With("route", c.Route, "id", wire.CutError(c.ID))
 }
 
 // detach lets returned messages outlive a context that is about to be
@@ -168,15 +166,4 @@ func (c call) detach(out []*message.Message) {
 			m.SetContext(context.WithoutCancel(m.Context()))
 		}
 	}
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	if d > 0 {
-		select {
-		case <-time.After(d):
-		case <-ctx.Done():
-		}
-	}
-	return ctx.Err() == nil
 }

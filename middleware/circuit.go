@@ -14,8 +14,6 @@ const (
 	breakerHold = "the breaker is open"
 	// maxFailures bounds the messages that a circuit remembers.
 	maxFailures = 10_000
-	// maxProbeDoublings bounds how many pauses a failed probe sits out, to 8.
-	maxProbeDoublings = 3
 )
 
 // circuit is the state of one route's Breaker. It counts messages where the usual
@@ -32,12 +30,16 @@ type circuit struct {
 	open     bool
 	probing  bool
 	probeAt  time.Time
+	// probes counts the probes. Of the failed messages that have been turned away
+	// since the last, the one that has waited longest was probe number nextUp.
+	probes, nextUp int
 }
 
 // failure is what is known of one message that has failed since the last success.
 type failure struct {
-	at     time.Time
-	probes int
+	at time.Time
+	// probe is the number of the last probe that it was, or 0.
+	probe int
 	// sparedSince is when its failures as a probe began to cost it nothing.
 	sparedSince time.Time
 }
@@ -61,9 +63,13 @@ func (s *circuit) admit(c call) (admitted, probe bool) {
 		return true, false
 	}
 	turn := s.probeAt
-	// One that has failed may be at fault itself, so others get the first chance.
-	if _, failed := s.failures[s.identify(c)]; failed {
+	// One that has failed may be at fault itself. It gives new messages a pause to
+	// turn up, and two more to one that has waited longer but may have gone elsewhere.
+	if f, failed := s.failures[s.identify(c)]; failed {
 		turn = turn.Add(s.config.Pause)
+		if s.nextUp = min(s.nextUp, f.probe); f.probe > s.nextUp {
+			turn = turn.Add(2 * s.config.Pause)
+		}
 	}
 	if s.probing || time.Now().Before(turn) {
 		return false, false
@@ -101,12 +107,16 @@ func (s *circuit) undecided() {
 func (s *circuit) failed(c call, probe bool, err error) time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.troubled.Store(true)
 	id, now := s.identify(c), time.Now()
+	f, known := s.failures[id]
+	// Its first failure came before a success, so it is the message that is at fault.
+	if !known && !s.open && c.Attempt > 1 {
+		return 0
+	}
+	s.troubled.Store(true)
 	if s.open && len(s.failures) >= maxFailures {
 		clear(s.failures)
 	}
-	f := s.failures[id]
 	f.at = now
 	s.failures[id] = f
 
@@ -140,16 +150,16 @@ func (s *circuit) pause(c call, now time.Time) {
 	scope.From(c.ctx).Hold(breakerHold, s.config.Pause)
 }
 
-// spare sends a failed probe away for longer each time, so that others get a turn.
-func (s *circuit) spare(id uint64, now time.Time) (wait time.Duration) {
-	f := s.failures[id]
-	f.probes++
-	wait = s.config.Pause << min(f.probes, maxProbeDoublings)
-	if f.probes == 1 {
+// spare postpones a failed probe, unless the breaker's patience with it is over.
+func (s *circuit) spare(id uint64, now time.Time) time.Duration {
+	f, wait := s.failures[id], s.config.Pause
+	if f.probe == 0 {
 		f.sparedSince = now
 	} else if now.Sub(f.sparedSince) >= s.config.Patience {
 		f.sparedSince, wait = now, 0
 	}
+	s.probes++
+	f.probe, s.nextUp = s.probes, s.probes
 	s.failures[id] = f
 	return wait
 }

@@ -3,16 +3,61 @@ package middleware
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/backstop/backstop/internal/scope"
+	"github.com/backstop/backstop/internal/wait"
+	"github.com/backstop/backstop/router"
 	"github.com/backstop/backstop/store"
 )
 
+var errLateFollowUp = errors.New("the router would publish the returned messages after the transaction has " +
+	"committed, and could lose them: publish them to pgstore's Outbox inside the handler")
+
+// run calls the handler under a claim, and sees to it that the claim is ended.
+func (g *guard) run(c call, l *lease) ([]*message.Message, error) {
+	out, err := c.attempt(l.claim.Context(l.ctx), g.next)
+	c.detach(out)
+	// Backstop's router publishes a handler's messages inside the stack, so there
+	// out can only come from a middleware.
+	awaitsPublish := c.inStockRouter() || len(out) > 0 && scope.From(c.ctx).Ours
+	if err == nil && awaitsPublish && len(out) > 0 && l.claim.Transactional() {
+		err = router.Permanent(errLateFollowUp)
+	}
+	switch {
+	case err != nil:
+		return nil, g.fail(c, l, err)
+	case l.claim.Transactional():
+		if err := g.commit(c, l); err != nil {
+			return nil, err
+		}
+	case awaitsPublish:
+		g.completeOnAck(c, l)
+	default:
+		g.complete(c, l)
+	}
+	return out, nil
+}
+
+// fail releases the claim, and spends no attempt if the store is to blame.
+func (g *guard) fail(c call, l *lease, err error) error {
+	lost := l.stop()
+	if releaseErr := l.claim.Release(g.deadline.with(c.ctx)); releaseErr != nil && l.claim.Transactional() {
+		return g.outage(c, fmt.Errorf("%w, which failed the handler: %w", releaseErr, err))
+	}
+	if lost != nil && !c.ended() {
+		return c.postpone(min(storePause, g.terms.Lease), fmt.Errorf("%w, which stopped the handler: %w", lost, err))
+	}
+	return err
+}
+
 // commit ends a transactional claim, whose failure is the attempt's.
 func (g *guard) commit(c call, l *lease) error {
-	switch err := l.end(l.claim.Complete); {
+	_ = l.stop() // Complete finds out for itself
+	switch err := l.claim.Complete(g.deadline.with(c.ctx)); {
 	case errors.Is(err, store.ErrUnavailable):
 		return g.outage(c, err)
 	case errors.Is(err, store.ErrLost):
@@ -25,23 +70,24 @@ func (g *guard) commit(c call, l *lease) error {
 // complete writes the done mark for effects that already stand. It cannot fail
 // the message, because another attempt would repeat them.
 func (g *guard) complete(c call, l *lease) {
-	err := l.end(l.claim.Complete)
+	_ = l.stop() // a claim that has lapsed may still complete
+	err := l.claim.Complete(g.deadline.with(c.ctx))
 	if err == nil {
 		return
 	}
 	giveUp := time.Now().Add(g.terms.Lease)
 	for pause := 50 * time.Millisecond; errors.Is(err, store.ErrUnavailable); pause = min(2*pause, storePause) {
-		if time.Now().After(giveUp) || !sleep(c.ctx, pause) {
+		if time.Now().After(giveUp) || !wait.Sleep(c.ctx, pause) {
 			break
 		}
-		err = l.end(l.claim.Complete)
+		err = l.claim.Complete(g.deadline.with(c.ctx))
 	}
 	if err != nil {
 		c.logger().Warn("the message was handled but not marked as done, so a duplicate would be handled too", "error", err)
 	}
 }
 
-// completeOnAck keeps the claim until a stock router, which publishes after the
+// completeOnAck keeps the claim until the router, which publishes after the
 // middleware has returned, settles the message.
 func (g *guard) completeOnAck(c call, l *lease) {
 	// The record is the adapter's again once the message is settled, and a
@@ -69,7 +115,8 @@ func (g *guard) completeOnAck(c call, l *lease) {
 			case <-abandoned:
 			case <-neverSettled:
 			}
-			_ = l.end(l.claim.Release) // an unreleased key lapses with its lease
+			_ = l.stop()
+			_ = l.claim.Release(g.deadline.with(c.ctx)) // an unreleased key lapses with its lease
 			return
 		}
 	}()

@@ -1,9 +1,7 @@
 package middleware
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -91,9 +89,10 @@ type guard struct {
 	terms  store.Terms
 	next   message.HandlerFunc
 
+	deadline sharedDeadline
 	warnOnce sync.Once
 	down     atomic.Bool
-	// unacked maps a *message.Message that awaits a stock router's ack to a
+	// unacked maps a *message.Message that awaits its router's ack to a
 	// function that gives its claim up.
 	unacked sync.Map
 }
@@ -107,12 +106,9 @@ func (g *guard) handle(c call) ([]*message.Message, error) {
 		return g.unguarded(c)
 	}
 	c.IdempotencyKey = key.String()
-	stock := c.inStockRouter()
-	if stock {
-		g.abandon(c.msg)
-	}
+	g.abandon(c.msg)
 
-	claim, err := g.claim(c, key)
+	l, err := g.claim(c, key)
 	switch {
 	case errors.Is(err, store.ErrDone):
 		observerOf(c).duplicate("done")
@@ -124,7 +120,7 @@ func (g *guard) handle(c call) ([]*message.Message, error) {
 	case err != nil:
 		return nil, g.outage(c, err)
 	}
-	return g.run(c, claim, stock)
+	return g.run(c, l)
 }
 
 func (g *guard) scope(c call) string {
@@ -136,7 +132,7 @@ func (g *guard) scope(c call) string {
 	}
 	// No other process shares this store, and a router's handlers have distinct names.
 	if _, private := g.config.Store.(*store.Memory); private {
-		return c.Queue + "/" + c.route()
+		return c.Queue + "/" + c.Route
 	}
 	return ""
 }
@@ -151,17 +147,15 @@ func (g *guard) unguarded(c call) ([]*message.Message, error) {
 	return g.next(c.msg)
 }
 
-func (g *guard) claim(c call, key store.Key) (store.Claim, error) {
-	ctx, cancel := context.WithTimeout(c.ctx, storeTimeout)
-	defer cancel()
-	claim, err := g.config.Store.Claim(ctx, key, g.terms)
+func (g *guard) claim(c call, key store.Key) (*lease, error) {
+	l, err := takeLease(c.ctx, g.config.Store, key, g.terms)
 	if err == nil || errors.Is(err, store.ErrDone) || errors.Is(err, store.ErrRunning) {
 		scope.From(c.ctx).Release(storeHold)
 		if g.down.Load() && g.down.Swap(false) {
 			c.logger().Info("the idempotency store is back")
 		}
 	}
-	return claim, err
+	return l, err
 }
 
 // outage postpones the message and stops the route from fetching more.
@@ -174,42 +168,4 @@ func (g *guard) outage(c call, err error) error {
 	}
 	scope.From(c.ctx).Hold(storeHold, storePause)
 	return c.postpone(storePause, err)
-}
-
-var errLateFollowUp = errors.New("a stock router would publish the returned messages after the transaction has " +
-	"committed, and lose them if that failed: publish them to pgstore's Outbox inside the handler")
-
-// run calls the handler under claim, and sees to it that the claim is ended.
-func (g *guard) run(c call, claim store.Claim, stock bool) ([]*message.Message, error) {
-	l := keep(c.ctx, claim, g.terms.Lease)
-	out, err := c.attempt(claim.Context(l.ctx), g.next)
-	c.detach(out)
-	if err == nil && stock && claim.Transactional() && len(out) > 0 {
-		err = router.Permanent(errLateFollowUp)
-	}
-	switch {
-	case err != nil:
-		return nil, g.fail(c, l, err)
-	case claim.Transactional():
-		if err := g.commit(c, l); err != nil {
-			return nil, err
-		}
-	case stock:
-		g.completeOnAck(c, l)
-	default:
-		g.complete(c, l)
-	}
-	return out, nil
-}
-
-// fail releases the claim, and spends no attempt if the store is to blame.
-func (g *guard) fail(c call, l *lease, err error) error {
-	lost := l.lost()
-	if releaseErr := l.end(l.claim.Release); releaseErr != nil && l.claim.Transactional() {
-		return g.outage(c, fmt.Errorf("%w, which failed the handler: %w", releaseErr, err))
-	}
-	if lost != nil && !c.ended() {
-		return c.postpone(min(storePause, g.terms.Lease), fmt.Errorf("%w, which stopped the handler: %w", lost, err))
-	}
-	return err
 }

@@ -7,11 +7,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/backstop/backstop/internal/wait"
 	"github.com/backstop/backstop/store"
 )
 
-// lease keeps a claim alive. For a handler that is done within a third of the
-// lease, that costs one timer and no goroutine.
+var errStoreSilent = fmt.Errorf("%w: no claim within %v", store.ErrUnavailable, storeTimeout)
+
+// lease takes a claim and keeps it alive. One timer first bounds the wait for the
+// claim and then starts its renewal, so a fast handler costs no goroutine.
 type lease struct {
 	claim  store.Claim
 	length time.Duration
@@ -26,16 +29,34 @@ type lease struct {
 	stopRenewal context.CancelFunc
 }
 
-func keep(ctx context.Context, claim store.Claim, length time.Duration) *lease {
-	l := &lease{claim: claim, length: length}
+func takeLease(ctx context.Context, s store.Store, key store.Key, terms store.Terms) (*lease, error) {
+	l := &lease{length: terms.Lease}
 	l.ctx, l.cancel = context.WithCancelCause(ctx)
-	l.timer = time.AfterFunc(length/3, l.renew)
-	return l
+	l.timer = time.AfterFunc(storeTimeout, l.fire)
+	claim, err := s.Claim(l.ctx, key, terms)
+	if !l.timer.Stop() {
+		if err == nil {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
+			defer cancel()
+			_ = claim.Release(ctx) // an unreleased key lapses with its lease
+		}
+		err = errStoreSilent
+	}
+	if err != nil {
+		l.cancel(err)
+		return nil, err
+	}
+	l.claim = claim
+	l.timer.Reset(l.length / 3)
+	return l, nil
 }
 
-// renew runs until the lease is ended or lost. It outlives the message's context,
-// since a handler may, and must not be joined by a twin meanwhile.
-func (l *lease) renew() {
+func (l *lease) fire() {
+	if l.claim == nil {
+		l.cancel(errStoreSilent)
+		return
+	}
+	// A handler may outlive the message's context, and no twin must join it.
 	ctx, stop := context.WithCancel(context.WithoutCancel(l.ctx))
 	defer stop()
 	l.mu.Lock()
@@ -47,7 +68,11 @@ func (l *lease) renew() {
 	l.renewing.Add(1)
 	l.mu.Unlock()
 	defer l.renewing.Done()
+	l.renew(ctx)
+}
 
+// renew runs until ctx ends or the claim is lost.
+func (l *lease) renew(ctx context.Context) {
 	expires := time.Now().Add(l.length - l.length/3)
 	for {
 		asked, pause := time.Now(), l.length/3
@@ -63,7 +88,7 @@ func (l *lease) renew() {
 		default:
 			pause = min(l.length/10, time.Until(expires))
 		}
-		if !sleep(ctx, pause) {
+		if !wait.Sleep(ctx, pause) {
 			return
 		}
 	}
@@ -75,18 +100,9 @@ func (l *lease) renewBy(ctx context.Context, deadline time.Time) error {
 	return l.claim.Renew(ctx)
 }
 
-// lost says why the handler was stopped, if that was for a lost claim.
-func (l *lease) lost() error {
-	if cause := context.Cause(l.ctx); errors.Is(cause, store.ErrLost) {
-		return cause
-	}
-	return nil
-}
-
-// end stops the renewal and calls last, the claim's Complete or Release, even if
-// the message's context has ended.
-func (l *lease) end(last func(context.Context) error) error {
-	defer l.cancel(nil)
+// stop ends the renewal and the handler's context. It says why the claim was
+// lost, if it was.
+func (l *lease) stop() (lost error) {
 	if !l.timer.Stop() {
 		l.mu.Lock()
 		l.ended = true
@@ -95,8 +111,10 @@ func (l *lease) end(last func(context.Context) error) error {
 		}
 		l.mu.Unlock()
 		l.renewing.Wait()
+		if cause := context.Cause(l.ctx); errors.Is(cause, store.ErrLost) {
+			lost = cause
+		}
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(l.ctx), storeTimeout)
-	defer cancel()
-	return last(ctx)
+	l.cancel(nil)
+	return lost
 }

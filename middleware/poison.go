@@ -12,6 +12,7 @@ import (
 
 	"github.com/backstop/backstop/broker"
 	"github.com/backstop/backstop/internal/plan"
+	"github.com/backstop/backstop/internal/wait"
 	"github.com/backstop/backstop/internal/wire"
 	"github.com/backstop/backstop/router"
 )
@@ -67,13 +68,14 @@ func (p Poison) park(c call) error {
 			break
 		}
 		logger.Error("cannot park the message: holding it and trying again", "topic", p.Topic, "error", err)
-		if !sleep(c.ctx, pause) {
+		if !wait.Sleep(c.ctx, pause) {
 			c.Verdict = broker.Verdict{}
 			return fmt.Errorf("park the message on topic %q: %w", p.Topic, err)
 		}
 	}
 	observer.parked(v)
-	logger.Error("message parked", "topic", p.Topic, "reason", v.Reason, "attempt", c.Attempt, "error", v.Err)
+	logger.Error("failed; parked", "attempt", c.Attempt, "reason", string(v.Reason), "topic", p.Topic,
+		"error", wire.CutError(v.Err.Error()))
 	return nil
 }
 
@@ -89,7 +91,7 @@ func parkedCopy(c call) *message.Message {
 	headers[wire.FailureReason] = string(c.Verdict.Reason)
 	headers[wire.FailureError] = wire.CutError(c.Verdict.Err.Error())
 	headers[wire.FailureQueue] = c.Queue
-	headers[wire.FailureRoute] = c.route()
+	headers[wire.FailureRoute] = c.Route
 	headers[wire.FailureAttempts] = strconv.Itoa(c.Attempt)
 	headers[wire.FailureFirstAt] = cmp.Or(c.Stamp[wire.FailureFirstAt], at)
 	headers[wire.FailureAt] = at

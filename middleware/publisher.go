@@ -57,7 +57,7 @@ func (p *tracedPublisher) Publish(topic string, msgs ...*message.Message) error 
 		}
 		ctx, span := p.tracer.Start(ctx, op.spanName, op.spanOptions...)
 		if span.IsRecording() {
-			describe(span, routingKey, msg)
+			describe(span, system, routingKey, msg)
 			recording = append(recording, span)
 		}
 		p.inject(ctx, msg)

@@ -13,6 +13,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/wait"
 	"github.com/backstop/backstop/internal/wire"
 	"github.com/backstop/backstop/router"
 )
@@ -73,7 +74,7 @@ func (r Retry) Middleware(next message.HandlerFunc) message.HandlerFunc {
 			}
 			c.Verdict = broker.Verdict{}
 			observerOf(c).waited(c, v)
-			if !sleep(c.ctx, v.Delay) {
+			if !wait.Sleep(c.ctx, v.Delay) {
 				return out, err
 			}
 			if v.Action == broker.Retry {
@@ -97,11 +98,11 @@ func (r Retry) decide(asked broker.Verdict, attempt int) (v broker.Verdict, imme
 	case attempt <= r.Immediate:
 		return broker.Verdict{Action: broker.Retry, Err: asked.Err}, true
 	}
-	return broker.Verdict{Action: broker.Retry, Delay: r.wait(attempt - r.Immediate), Err: asked.Err}, false
+	return broker.Verdict{Action: broker.Retry, Delay: r.delay(attempt - r.Immediate), Err: asked.Err}, false
 }
 
-// wait returns the nth wait, counting from 1.
-func (r Retry) wait(n int) time.Duration {
+// delay returns the nth wait, counting from 1.
+func (r Retry) delay(n int) time.Duration {
 	limit := float64(r.Max)
 	d := min(float64(r.Initial)*math.Pow(r.Multiplier, float64(n-1)), limit)
 	low, high := d*(1-r.Jitter), min(d*(1+r.Jitter), limit)

@@ -140,7 +140,7 @@ func (op *operation) with(more ...attribute.KeyValue) metric.MeasurementOption {
 }
 
 // describe adds what is particular to one message, and too varied for a metric.
-func describe(span trace.Span, routingKey string, msg *message.Message) {
+func describe(span trace.Span, system, routingKey string, msg *message.Message) {
 	attributes := append(make([]attribute.KeyValue, 0, 4), attribute.Int("messaging.message.body.size", len(msg.Payload)))
 	add := func(key, value string) {
 		if value != "" {
@@ -149,7 +149,9 @@ func describe(span trace.Span, routingKey string, msg *message.Message) {
 	}
 	add("messaging.message.id", msg.UUID)
 	add("messaging.message.conversation_id", msg.Metadata[broker.CorrelationIDKey])
-	add("messaging.rabbitmq.destination.routing_key", routingKey)
+	if system == "rabbitmq" || system == "memory" {
+		add("messaging.rabbitmq.destination.routing_key", routingKey)
+	}
 	span.SetAttributes(attributes...)
 }
 

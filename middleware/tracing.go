@@ -31,7 +31,7 @@ type Tracing struct {
 func (t Tracing) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	tel := newTelemetry(t)
 	return handler(func(c call) ([]*message.Message, error) {
-		op := tel.operation(process, cmp.Or(c.System, unknownSystem), c.Queue, c.route())
+		op := tel.operation(process, cmp.Or(c.System, unknownSystem), c.Queue, c.Route)
 		ctx, span := tel.tracer.Start(tel.parent(c), op.spanName, op.spanOptions...)
 		if !span.SpanContext().IsValid() && !span.IsRecording() && !tel.measuring(ctx) {
 			out, err := c.attempt(ctx, next)
@@ -40,7 +40,7 @@ func (t Tracing) Middleware(next message.HandlerFunc) message.HandlerFunc {
 		}
 		defer span.End()
 		if span.IsRecording() {
-			describe(span, c.RoutingKey, c.msg)
+			describe(span, c.System, c.RoutingKey, c.msg)
 		}
 		o := &observer{telemetry: tel, op: op, span: span, record: c.Delivery}
 		o.ctx = context.WithValue(ctx, observerKey{}, o)

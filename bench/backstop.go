@@ -1,0 +1,129 @@
+package main
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/amqpx"
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/middleware"
+	"github.com/backstop/backstop/router"
+	"github.com/backstop/backstop/store/redisstore"
+)
+
+// topology is what every contender runs on.
+func topology() broker.Topology {
+	return broker.Topology{
+		Exchanges: []broker.Exchange{{Name: exchange}},
+		Queues: []broker.Queue{
+			{Name: workQueue},
+			{Name: eventQueue, Bindings: []broker.Binding{{Exchange: exchange, Key: eventKey}}},
+		},
+	}
+}
+
+// logger pays for formatting each failure, and prints nothing.
+func logger() *slog.Logger {
+	return slog.New(slog.NewTextHandler(io.Discard, nil))
+}
+
+func (t *trial) dialBackstop() *amqpx.Broker {
+	return must(amqpx.Dial(t.ctx, amqpx.Config{URL: t.Servers.AMQP, Topology: topology(), Logger: logger()}))
+}
+
+// route runs a route inside the whole stack, at its default settings, until the
+// last message is handled. Then it drains, and closes b.
+func (t *trial) route(b *amqpx.Broker, route router.Route) {
+	route.Subscriber, route.Topic = b, workQueue
+	r := router.New(router.Config{Logger: logger()})
+	r.Use(middleware.Tracing{}, middleware.Poison{}, middleware.Retry{})
+	r.Add(route)
+	ctx, stop := context.WithCancel(t.ctx)
+	go func() {
+		<-t.done
+		stop()
+	}()
+	check(r.Run(ctx))
+	check(b.Close())
+}
+
+func rawRoute(handle func(id string) error, inner ...router.Middleware) router.Route {
+	return router.Route{Workers: workers, Middleware: inner, Handler: router.Raw(watermillHandler(handle))}
+}
+
+func (t *trial) idempotency() router.Middleware {
+	return middleware.Idempotency{Store: redisstore.New(t.dialRedis(0))}
+}
+
+func backstopEmpty(t *trial) { t.route(t.dialBackstop(), rawRoute(t.nothing)) }
+
+func backstopRedis(t *trial) { t.route(t.dialBackstop(), rawRoute(t.nothing, t.idempotency())) }
+
+func backstopSlow(t *trial) { t.route(t.dialBackstop(), rawRoute(t.sleep)) }
+
+func backstopRetry(t *trial) { t.route(t.dialBackstop(), rawRoute(t.flaky())) }
+
+func backstopOrders(t *trial) {
+	b := t.dialBackstop()
+	t.route(b, router.Route{
+		Workers: workers, Middleware: []router.Middleware{t.idempotency()},
+		Handler: router.Transform(t.charge), Publisher: b.Exchange(exchange), PublishTopic: eventKey,
+	})
+}
+
+func backstopBatch(t *trial) {
+	t.route(t.dialBackstop(), router.Route{
+		Workers: 1,
+		Handler: router.Batch(100, 10*time.Millisecond, func(_ context.Context, items []*router.Item[order]) error {
+			time.Sleep(handlerCost)
+			for _, item := range items {
+				t.handled(numberOf(item.Value.ID))
+			}
+			return nil
+		}),
+	})
+}
+
+func backstopSingle(t *trial) {
+	t.route(t.dialBackstop(), router.Route{
+		Workers: 1,
+		Handler: router.Consume(func(_ context.Context, o order) error { return t.sleep(o.ID) }),
+	})
+}
+
+func backstopSender(b *amqpx.Broker) sender {
+	return watermillSender(middleware.Tracing{}.Publisher(b), workQueue)
+}
+
+func backstopPublish(t *trial) {
+	b := t.dialBackstop()
+	t.publishFrom(workers, backstopSender(b))
+	check(b.Close())
+}
+
+// backstopPublishMany makes ten calls, the first of which is the warm-up.
+func backstopPublishMany(t *trial) {
+	b := t.dialBackstop()
+	publisher := middleware.Tracing{}.Publisher(b)
+	for call := range 10 {
+		from, to := call*t.Messages/10, (call+1)*t.Messages/10
+		messages := make([]*message.Message, 0, to-from)
+		for n := from; n < to; n++ {
+			messages = append(messages, message.NewMessage(newOrder(n)))
+		}
+		check(publisher.Publish(workQueue, messages...))
+		for n := from; n < to; n++ {
+			t.handled(n)
+		}
+	}
+	check(b.Close())
+}
+
+func backstopLatency(t *trial) {
+	b := t.dialBackstop()
+	t.trickle(backstopSender(b), func(handle func(id string) error) { t.route(b, rawRoute(handle, t.idempotency())) })
+}

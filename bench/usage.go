@@ -1,0 +1,74 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"runtime/metrics"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// usage is what has been spent up to a moment.
+type usage struct {
+	at             time.Time
+	client, broker time.Duration
+	allocations    uint64
+}
+
+func readUsage(brokerPID int) usage {
+	at := time.Now()
+	var self syscall.Rusage
+	check(syscall.Getrusage(syscall.RUSAGE_SELF, &self))
+	allocations := []metrics.Sample{{Name: "/gc/heap/allocs:objects"}, {Name: "/gc/heap/tiny/allocs:objects"}}
+	metrics.Read(allocations)
+	return usage{
+		at:          at,
+		client:      time.Duration(self.Utime.Nano() + self.Stime.Nano()),
+		broker:      treeCPU(strconv.Itoa(brokerPID)),
+		allocations: allocations[0].Value.Uint64() + allocations[1].Value.Uint64(),
+	}
+}
+
+func (u usage) since(start usage, messages int, into figures) {
+	n := float64(messages)
+	into[rate] = n / u.at.Sub(start.at).Seconds()
+	into[clientCPU] = float64((u.client - start.client).Microseconds()) / n
+	into[allocations] = float64(u.allocations-start.allocations) / n
+	if u.broker > 0 {
+		into[brokerCPU] = float64((u.broker - start.broker).Microseconds()) / n
+	}
+	if kiB, err := strconv.ParseFloat(strings.TrimSuffix(procField("/proc/self/status", "VmHWM"), " kB"), 64); err == nil {
+		into[peakMemory] = kiB / 1024
+	}
+}
+
+// treeCPU is the CPU time of a process and its descendants, or 0 without Linux's
+// /proc. RabbitMQ's start script stays the parent of its virtual machine.
+func treeCPU(pid string) time.Duration {
+	const tick = 10 * time.Millisecond
+	stat, err := os.ReadFile("/proc/" + pid + "/stat")
+	if err != nil {
+		return 0
+	}
+	// The fields after the program's name, which may hold spaces.
+	fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
+	spent := time.Duration(must(strconv.Atoi(fields[11]))+must(strconv.Atoi(fields[12]))) * tick
+	children, _ := os.ReadFile(fmt.Sprintf("/proc/%s/task/%[1]s/children", pid)) // It may just have ended.
+	for _, child := range strings.Fields(string(children)) {
+		spent += treeCPU(child)
+	}
+	return spent
+}
+
+// procField returns the first value of a "name: value" line, or "".
+func procField(file, name string) string {
+	text, _ := os.ReadFile(file) // Only Linux has these files.
+	for line := range strings.Lines(string(text)) {
+		if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == name {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}

@@ -129,9 +129,15 @@ func (v *visit) change() error {
 		}
 	}
 	return v.start(j, func(ctx context.Context, q deadletter.Queue) (deadletter.Report, error) {
-		if a == discard {
-			return v.discard(ctx, j, q, f)
+		if a == replay || v.config.ArchiveDir == "" {
+			return q.Replay(ctx, f, config)
 		}
-		return q.Replay(ctx, f, config)
+		return v.archiving(j, func(archive deadletter.Archive) (deadletter.Report, error) {
+			if a == discard {
+				return q.Discard(ctx, f, archive)
+			}
+			config.Archive = archive
+			return q.Replay(ctx, f, config)
+		})
 	})
 }

@@ -34,8 +34,9 @@ type Config struct {
 
 	// ReadOnly refuses every change.
 	ReadOnly bool
-	// ArchiveDir is where a discard first exports its messages. It should outlive
-	// the process. Without it, nothing can be discarded.
+	// ArchiveDir is where messages are exported before they are discarded or
+	// edited. It should outlive the process. Without it, nothing can be discarded,
+	// and an edit keeps no copy of the old body.
 	ArchiveDir string
 	// Force reads queues whose delivery limit may be finite, where every page
 	// that is opened brings their messages closer to being dropped.

@@ -1,7 +1,6 @@
 package console
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -14,16 +13,18 @@ import (
 	"github.com/backstop/backstop/deadletter"
 )
 
-func (c *Console) discard(ctx context.Context, j *job, q deadletter.Queue, f deadletter.Filter) (deadletter.Report, error) {
-	name := fmt.Sprintf("%s-%s-%s.jsonl", fileName(q.Name), j.Started.UTC().Format("20060102T150405Z"), j.ID[:6])
+// archiving gives work a new export file, and removes it if it stays empty.
+func (c *Console) archiving(j *job, work func(deadletter.Archive) (deadletter.Report, error)) (deadletter.Report, error) {
+	name := fmt.Sprintf("%s-%s-%s-%s.jsonl", fileName(j.Target.Queue), j.Action, j.Started.UTC().Format("20060102T150405Z"), j.ID[:6])
 	file, err := createDurably(filepath.Join(c.config.ArchiveDir, name))
 	if err != nil {
-		return deadletter.Report{}, fmt.Errorf("nothing was discarded, since the export cannot be written: %w", err)
+		return deadletter.Report{}, fmt.Errorf("nothing was changed, since the export cannot be written: %w", err)
 	}
 	j.update(func(s *jobState) { s.Archive = file.Name() })
-	report, err := q.Discard(ctx, f, file)
+	report, err := work(file)
+	info, statErr := file.Stat()
 	err = errors.Join(err, file.Close())
-	if report.Matched == 0 && os.Remove(file.Name()) == nil {
+	if statErr == nil && info.Size() == 0 && os.Remove(file.Name()) == nil {
 		j.update(func(s *jobState) { s.Archive = "" })
 	}
 	return report, err

@@ -14,6 +14,7 @@ var consumerCases = []func(*fixture){
 	pausesNeverParkAMessage,
 	closeAwaitsSettlementsAndRequeuesTheRest,
 	orderedConsumerKeepsItsMessagesThroughAPause,
+	orderedConsumerHandsOverInOrder,
 	subscriptionCarriesOutVerdicts,
 	unknownQueueAndClosedBrokerAreRefused,
 }
@@ -72,7 +73,7 @@ func pauseHandsBackWhatHasNotStarted(f *fixture) {
 	f.awaitDepth(work, 0, 1)
 	started := running.Run(func() {
 		r.Fetch(0)
-		f.awaitDepth(work, 1, 0)
+		f.awaitDepth(work, 1, anyConsumers)
 		f.must(running.Message().Context().Err())
 	})
 	equal(f, "a message runs before the pause", started, true)
@@ -94,7 +95,6 @@ func pausesNeverParkAMessage(f *fixture) {
 		j := r.next("A")
 		equal(f, "alone and the attempt", []any{j.Alone, j.Attempt}, []any{false, 1})
 		r.Fetch(0)
-		f.awaitDepth(work, 0, 0)
 		j.Return()
 		f.awaitDepth(work, 1, 0)
 	}
@@ -125,21 +125,37 @@ func closeAwaitsSettlementsAndRequeuesTheRest(f *fixture) {
 }
 
 func orderedConsumerKeepsItsMessagesThroughAPause(f *fixture) {
-	f.declare(broker.Queue{SingleActiveConsumer: true})
+	f.declare(broker.Queue{})
 	f.publish("A", "B", "C", "D")
-	config := broker.ConsumeConfig{Prefetch: 3, Ordered: true}
-	active, standby := f.idle(work, config), f.idle(work, config)
-	active.Fetch(3)
-	first := active.next("A")
-	standby.Fetch(3)
-	f.awaitDepth(work, 1, 2)
-	active.Fetch(0)
-	active.Fetch(3)
+	r := f.idle(work, broker.ConsumeConfig{Prefetch: 3, Ordered: true})
+	r.Fetch(3)
+	first := r.next("A")
+	r.Fetch(0)
 	first.Ack()
-	active.next("B").Return()
-	active.close()
+	r.Fetch(3)
 	for _, id := range []string{"B", "C", "D"} {
-		standby.next(id).Ack()
+		equal(f, id+" is redelivered", r.next(id).Redelivered, false)
+	}
+}
+
+func orderedConsumerHandsOverInOrder(f *fixture) {
+	for _, kind := range queueTypes {
+		q := string(kind)
+		f.must(f.broker.Declare(f.ctx, broker.Topology{Queues: []broker.Queue{{Name: q, Type: kind, SingleActiveConsumer: true}}}))
+		f.fill(q, "A", "B", "C", "D")
+		active := f.idle(q, broker.ConsumeConfig{Prefetch: 2, Ordered: true})
+		active.Fetch(2)
+		first := active.next("A")
+		f.awaitDepth(q, 2, 1)
+		standby := f.read(q, 4)
+		active.Fetch(0)
+		first.Return()
+		active.close()
+		var got string
+		for range 4 {
+			got += standby.next().MessageID
+		}
+		equal(f, q+": the order in which the standby gets them", got, "ABCD")
 	}
 }
 

@@ -59,6 +59,10 @@ func equal[T any](f *fixture, what string, got, want T) {
 	}
 }
 
+// anyConsumers is for where versions and queue types count differently: a
+// consumer that stands by, or that is cancelled and still holds messages.
+const anyConsumers = -1
+
 // awaitDepth waits until the broker says of a queue what is wanted.
 func (f *fixture) awaitDepth(queue string, ready, consumers int) {
 	f.Helper()
@@ -69,7 +73,7 @@ func (f *fixture) awaitDepth(queue string, ready, consumers int) {
 		if err != nil {
 			f.Fatalf("queue %q has %+v, want %+v: %v", queue, last, want, err)
 		}
-		if last = got; got == want {
+		if last = got; got.Ready == ready && (got.Consumers == consumers || consumers == anyConsumers) {
 			return
 		}
 		time.Sleep(10 * time.Millisecond)

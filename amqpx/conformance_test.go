@@ -1,0 +1,23 @@
+package amqpx_test
+
+import (
+	"log/slog"
+	"testing"
+
+	"github.com/backstop/backstop/amqpx"
+	"github.com/backstop/backstop/broker/brokertest"
+	"github.com/backstop/backstop/internal/testenv"
+)
+
+func TestConformance(t *testing.T) {
+	t.Parallel()
+	brokertest.Suite{Open: func(t *testing.T) brokertest.Broker {
+		b, err := amqpx.Dial(t.Context(), amqpx.Config{
+			URL: testenv.RabbitMQ(t).URL, Logger: slog.New(slog.NewTextHandler(t.Output(), nil)),
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		return b
+	}}.Run(t)
+}

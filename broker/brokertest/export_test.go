@@ -1,0 +1,4 @@
+package brokertest
+
+// Watch takes a testing.TB, so that a test can read the failures of another.
+var Watch = watch

@@ -1,0 +1,121 @@
+package brokertest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
+)
+
+const (
+	// realPatience bounds one wait in real time.
+	realPatience = 2 * time.Minute
+	// virtualPatience is how long nothing may happen on the clock of synctest.
+	virtualPatience = 6 * time.Hour
+	// mostRounds tells a message that goes round for ever from one that waits.
+	mostRounds = 10_000
+	// grace is how long an expected message may be in no queue before it is taken
+	// to have gone elsewhere, as one does that the broker itself dead-letters.
+	grace = 10 * time.Second
+)
+
+// Wait returns once all is quiet: in the queues that the service consumes, no
+// message is ready, being handled, or waiting for a retry or its schedule. If that
+// cannot come about it ends the test, and says what is still going on.
+func (h *Harness) Wait() {
+	h.t.Helper()
+	h.await("the service did not become quiet", nil, func() bool {
+		works := h.probe.Consumed()
+		before := h.ledger.status(works)
+		if len(before.held) > 0 || before.busy || len(before.expected) > 0 && time.Since(before.horizon) < grace {
+			return false
+		}
+		// Other producers' messages are known only to the broker.
+		if len(h.ready(works)) > 0 {
+			return false
+		}
+		return h.ledger.closeBooks(works, before.version)
+	})
+}
+
+// await looks at done whenever something has happened or signal is closed, and now
+// and then besides.
+func (h *Harness) await(failure string, signal <-chan struct{}, done func() bool) {
+	h.t.Helper()
+	start := time.Now()
+	for pause := time.Millisecond; ; {
+		h.checkServices()
+		if done() {
+			return
+		}
+		works := h.probe.Consumed()
+		if why := h.hopeless(h.ledger.status(works), start); why != "" {
+			h.t.Fatalf("%s: %s\n%s%s", failure, why, h.unfinished(works), h.story())
+		}
+		select {
+		case <-signal:
+		case <-h.ledger.changed:
+			pause = time.Millisecond
+		case <-time.After(pause):
+			pause = min(2*pause, h.longestPause())
+		}
+	}
+}
+
+func (h *Harness) longestPause() time.Duration {
+	if h.virtual {
+		return time.Minute
+	}
+	return 100 * time.Millisecond
+}
+
+// hopeless says why a wait that began at start should be given up, if it should.
+func (h *Harness) hopeless(s status, start time.Time) string {
+	switch {
+	case s.rounds > mostRounds:
+		return fmt.Sprintf("one message has come back %d times", mostRounds)
+	case h.virtual && min(time.Since(s.horizon), time.Since(start)) > virtualPatience:
+		return fmt.Sprintf("nothing has happened for %v", virtualPatience)
+	case h.virtual:
+		return ""
+	case time.Until(s.horizon) > realPatience:
+		return fmt.Sprintf("a message is to wait for %v of real time: shorten the wait, or use InMemory", time.Until(s.horizon).Round(time.Second))
+	case time.Since(start) > realPatience:
+		return fmt.Sprintf("%v have passed", realPatience)
+	}
+	return ""
+}
+
+// ready describes each queue in which messages await a consumer.
+func (h *Harness) ready(works []*plan.Work) []string {
+	ctx, cancel := context.WithTimeout(context.Background(), grace)
+	defer cancel()
+	var lines []string
+	for _, w := range works {
+		for _, queue := range [...]string{w.Name, w.Private.Suspect, w.AloneQueue()} {
+			switch depth, err := h.tap.InspectQueue(ctx, queue); {
+			case errors.Is(err, broker.ErrDenied):
+			case err != nil:
+				lines = append(lines, fmt.Sprintf("queue %q cannot be inspected: %v", queue, err))
+			case depth.Ready > 0:
+				lines = append(lines, fmt.Sprintf("queue %q has %d ready, and %d consumers fetching", queue, depth.Ready, depth.Consumers))
+			}
+		}
+	}
+	return lines
+}
+
+func (h *Harness) unfinished(works []*plan.Work) string {
+	s, lines := h.ledger.status(works), h.ready(works)
+	if len(s.held) > 0 {
+		lines = append(lines, "delivered and not settled: "+list(s.held))
+	}
+	if len(s.expected) > 0 {
+		lines = append(lines, "queued or waiting: "+list(s.expected))
+	}
+	return strings.Join(append(lines, ""), "\n")
+}

@@ -2,9 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"runtime/debug"
+	"syscall"
 
 	"github.com/spf13/cobra"
 )
@@ -58,7 +60,7 @@ func (a *app) run(ctx context.Context, args []string) int {
 	noteStart(root, &started)
 
 	cmd, err := root.ExecuteContextC(ctx)
-	if err == nil {
+	if err == nil || errors.Is(err, syscall.EPIPE) && exitCode(err) == exitFailed {
 		return exitOK
 	}
 	code := exitCode(err)

@@ -20,6 +20,8 @@ const (
 	firstWindow = 16
 	maxWindow   = 65535 // AMQP's largest prefetch
 	windowBytes = 32 << 20
+	// A quorum queue takes back the messages of up to so many consumers in order.
+	maxWindows = 32
 	// deliveryBytes is about what a buffered delivery takes besides its body.
 	deliveryBytes = 2 << 10
 
@@ -39,17 +41,19 @@ type browser struct {
 	// channel is nil if the queue was empty.
 	channel transport.Channel
 	// draining has been cancelled, and its deliveries come before those of stream.
-	stream, draining transport.Stream
-	window, taken    int
+	stream, draining       transport.Stream
+	windows, window, taken int
 
 	read, bytes, removed int
+	// handedBack is set while the queue may have more that were delivered before.
+	handedBack bool
 }
 
 func (b *browser) start(ctx context.Context, shared bool) (err error) {
 	if b.channel, err = b.engine.transport.Open(ctx); err != nil {
 		return err
 	}
-	b.window = min(firstWindow, b.total)
+	b.windows, b.window = 1, min(firstWindow, b.total)
 	if b.stream, err = b.channel.Consume(ctx, b.queue, b.window); err != nil {
 		return fmt.Errorf("queue %q: %w", b.queue, err)
 	}
@@ -59,6 +63,7 @@ func (b *browser) start(ctx context.Context, shared bool) (err error) {
 		b.others = state.Consumers - 1
 		return busy(b.queue)
 	}
+	b.handedBack = b.others == 0
 	return err
 }
 
@@ -66,10 +71,14 @@ func (b *browser) Len() int { return b.total }
 
 func (b *browser) Next(ctx context.Context) (broker.Envelope, uint64, error) {
 	for b.read < b.total {
+		if err := ctx.Err(); err != nil {
+			return broker.Envelope{}, 0, err
+		}
 		d, err := b.fetch(ctx)
-		if ctx.Err() != nil {
+		if err != nil && ctx.Err() != nil {
 			return broker.Envelope{}, 0, ctx.Err()
 		}
+		b.handedBack = b.handedBack && d.Redelivered
 		if err != nil {
 			return broker.Envelope{}, 0, fmt.Errorf("%w: read %d of the %d messages in queue %q: %w", broker.ErrIncomplete, b.read, b.total, b.queue, err)
 		}
@@ -108,20 +117,25 @@ func (b *browser) fetch(ctx context.Context) (transport.Delivery, error) {
 		}
 		b.draining = nil
 	}
-	b.taken++
-	return b.await(ctx, b.stream)
+	d, err := b.await(ctx, b.stream)
+	if err == nil {
+		b.taken++
+	}
+	return d, err
 }
 
 // nextWindow starts the next consumer before the last one's deliveries are read,
 // so that the queue never seems free to a second reader for longer than a moment.
 func (b *browser) nextWindow(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, stalled)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stalled)
 	defer cancel()
 	if err := b.stream.Cancel(ctx); err != nil {
 		return err
 	}
 	affordable := windowBytes / max(b.bytes/max(b.read, 1), deliveryBytes)
-	b.window, b.taken = max(1, min(affordable, maxWindow, b.total-b.read)), 0
+	left := b.total - b.read
+	share := 1 + left/max(1, maxWindows-b.windows)
+	b.windows, b.window, b.taken = b.windows+1, min(max(affordable, share), maxWindow, left), 0
 	next, err := b.channel.Consume(ctx, b.queue, b.window)
 	if err == nil {
 		b.draining, b.stream = b.stream, next
@@ -161,30 +175,4 @@ func (b *browser) lost() error {
 		return cause
 	}
 	return fmt.Errorf("%w: it took the messages back: %w", broker.ErrUnavailable, cause)
-}
-
-func (b *browser) Remove(receipt uint64) {
-	b.removed++
-	b.channel.Ack(receipt)
-}
-
-// Close leaves the last consumer to end with the channel. Cancelled earlier, it
-// would let a second reader find the queue both free and empty.
-func (b *browser) Close(ctx context.Context) error {
-	if b.channel == nil {
-		return nil
-	}
-	var err error
-	if b.channel.Context().Err() != nil {
-		err = b.lost()
-	}
-	if err = errors.Join(err, b.channel.Close(ctx)); err == nil {
-		// So that the caller's next reading does not meet this one.
-		_, _ = b.engine.awaitConsumers(ctx, b.queue, b.others, closeTimeout)
-	}
-	b.channel = nil
-	if err != nil && b.removed > 0 {
-		return fmt.Errorf("%w: some of the %d messages that were removed may be back in queue %q: %w", broker.ErrIncomplete, b.removed, b.queue, err)
-	}
-	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/backstop/backstop/router"
 	"github.com/backstop/backstop/store/pgstore"
 )
 
@@ -76,7 +77,7 @@ func readTransfer(r io.Reader) (t Transfer, err error) {
 	if err != nil {
 		return t, err
 	}
-	if err := json.Unmarshal(body, &t); err != nil {
+	if err := (router.JSON{}).Decode(body, &t); err != nil {
 		return t, err
 	}
 	return t, t.validate()

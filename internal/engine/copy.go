@@ -66,7 +66,8 @@ func (r *received) tryCopy(to settlement) error {
 	switch {
 	case to.outcome == outcomePark:
 		envelope = c.Park(broker.Failure{
-			Reason: to.verdict.Reason, Error: errorText(to.verdict.Err), Route: s.config.Route, Attempts: r.history.Retries + 1, At: now,
+			Reason: to.verdict.Reason, Error: errorText(to.verdict.Err), Route: cmp.Or(r.record.Route, s.config.Route),
+			Attempts: r.history.Retries + 1, At: now,
 		})
 		if w.DeadLetter.ByReject {
 			// Only the work queue has the dead-letter exchange to reject to.

@@ -152,9 +152,16 @@ func (s *session) stream(f *feed, queue string, prefetch int) error {
 		s.engine.metrics.consumers.Add(s.base, 1, s.byQueue)
 		defer s.engine.metrics.consumers.Add(context.WithoutCancel(s.base), -1, s.byQueue)
 	}
+	// Cancelling would let a standby start before what is held here has gone back,
+	// so an ordered stream ends only with its channel.
+	keep := s.config.Ordered && f.lane == workLane
+	reading, stopReading := context.WithCancel(s.ctx)
+	defer stopReading()
 	stop := context.AfterFunc(f.wanted, func() {
 		defer close(f.cancelled)
-		if err := stream.Cancel(s.ctx); err != nil {
+		if keep {
+			stopReading()
+		} else if err := stream.Cancel(s.ctx); err != nil {
 			s.end(err)
 		}
 	})
@@ -166,7 +173,7 @@ func (s *session) stream(f *feed, queue string, prefetch int) error {
 		s.returnUnwanted()
 	}()
 	for {
-		d, err := stream.Next(s.ctx)
+		d, err := stream.Next(reading)
 		if errors.Is(err, io.EOF) {
 			return nil
 		}

@@ -1,6 +1,10 @@
 package plan
 
-import "time"
+import (
+	"time"
+
+	"github.com/backstop/backstop/broker"
+)
 
 // Step is one wait queue: every message in it expires after Wait at the latest.
 type Step struct {
@@ -27,7 +31,7 @@ const maxLateness = time.Second
 // stays there. If that is less than d, the message must climb again afterwards.
 func Climb(d time.Duration) (step Step, stay time.Duration) {
 	// The broker counts whole milliseconds, and a wait must never be short.
-	d = (max(d, time.Millisecond) + time.Millisecond - 1).Truncate(time.Millisecond)
+	d = (max(min(d, broker.MaxDelay), time.Millisecond) + time.Millisecond - 1).Truncate(time.Millisecond)
 	for _, next := range Ladder() {
 		if next.Wait < d {
 			step = next

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/routing"
 )
 
 // maxName is the protocol's limit on names and routing keys, in bytes.
@@ -102,9 +103,25 @@ func (m *mistakes) binding(subject string, w *Work, b broker.Binding, kind broke
 		m.addIf(strings.HasPrefix(name, "x-"), subject, `binds on header %q, but the broker ignores names that start with "x-"`, name)
 	}
 	dl := w.DeadLetter
+	m.addIf(b.Exchange == dl.Exchange && admitsParked(b, dl), subject,
+		"is bound to its own dead-letter exchange %q, so a parked message would come straight back: set DeadLetter.Exchange or DeadLetter.Key to another", dl.Exchange)
 	anyKey := kind == broker.Fanout || kind == broker.Headers || strings.ContainsAny(b.Key, "*#") && dl.Kind == broker.Direct
 	m.addIf(anyKey && dl.KeepKey && dl.Kind != broker.Fanout && dl.QueueMode == broker.Declare, subject,
 		"sets KeepKey, but its binding to %q admits keys that the %s exchange %q would drop: unset KeepKey, or use a Fanout", b.Exchange, dl.Kind, dl.Exchange)
+}
+
+// admitsParked reports whether b, a binding on the dead-letter exchange, may take
+// the messages that are parked through it.
+func admitsParked(b broker.Binding, dl broker.DeadLetter) bool {
+	switch {
+	case dl.KeepKey:
+		return true
+	case dl.Kind == broker.Topic:
+		return routing.Match(b.Key, dl.Key)
+	case dl.Kind == broker.Direct:
+		return b.Key == dl.Key
+	}
+	return true
 }
 
 // collisions finds objects that two parts of the topology define differently,

@@ -105,7 +105,7 @@ func TestEditOfACauseLeavesParkedWhatItWouldNotFix(t *testing.T) {
 		form.submit(url.Values{"old": {`EURO"`}, "new": {"EUR"}}).want(http.StatusOK, "No message would change", "not valid JSON")
 
 		preview := form.submit(url.Values{"old": {`"EURO"`}, "new": {`"EUR"`}}).
-			want(http.StatusOK, `After {"c":"EUR"}`, "1 message will stay parked", "Replay 2 edited messages")
+			want(http.StatusOK, `like this {"c": "EURO" "EUR" }`, "1 message will stay parked", "Replay 2 edited messages")
 		f.wantBodies(work)
 		preview.submit(nil).want(http.StatusOK, "Replayed 2 Failed 1")
 		f.wantBodies(work, `{"c":"EUR"}`, `{"c":"EUR"}`)

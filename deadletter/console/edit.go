@@ -20,9 +20,10 @@ type revision struct {
 	Text string
 	// Old is replaced by New in every body of a cause.
 	Old, New string
-	// Changed counts the bodies that this changes, and Before and After show one.
-	Changed       int
-	Before, After string
+	// Changed counts the bodies that this changes.
+	Changed int
+	// Around is the text of the first of them, split at each Old.
+	Around []string
 	// Skipped is why the first of the others would stay parked.
 	Skipped string
 }
@@ -88,17 +89,15 @@ func (v *visit) reviseCause(old, replacement string) (editor, error) {
 
 	r := revision{Old: old, New: replacement}
 	p, err := v.propose(edit, func(m deadletter.Message) {
-		body, err := replace(m)
-		if err != nil {
+		if _, err := replace(m); err != nil {
 			if r.Skipped == "" {
 				r.Skipped = err.Error()
 			}
 			return
 		}
 		if r.Changed++; r.Changed == 1 {
-			r.Before, _ = m.Text()
-			m.Body = body
-			r.After, _ = m.Text()
+			text, _ := m.Text()
+			r.Around = around(text, old)
 		}
 	})
 	if err != nil {
@@ -111,4 +110,20 @@ func (v *visit) reviseCause(old, replacement string) (editor, error) {
 	}
 	v.ask(http.StatusOK, p)
 	return nil, nil
+}
+
+// around keeps the first few places where old occurs, with what is next to them.
+func around(text, old string) []string {
+	const mostPlaces, context = 20, 300
+	parts := strings.SplitN(text, old, mostPlaces+1)
+	for i, part := range parts {
+		if len(part) > 2*context {
+			parts[i] = cut(context, part) + strings.ToValidUTF8(part[len(part)-context:], "")
+		}
+	}
+	if last := parts[len(parts)-1]; strings.Contains(last, old) {
+		before, _, _ := strings.Cut(last, old)
+		parts[len(parts)-1] = before + "…"
+	}
+	return parts
 }

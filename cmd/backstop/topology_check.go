@@ -1,0 +1,83 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/backstop/backstop/internal/topology"
+)
+
+func (a *app) topologyCheckCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "check FILE",
+		Short: "Report drift, and policies that would lose messages",
+		Long: `Compare the broker with the topology through the management API, and change nothing.
+
+  danger   messages can be lost, or retried before their time
+  drift    the broker differs from the topology
+  warning  nothing is lost, but somebody should know
+
+The exit code is 9 for danger or drift.`,
+		Args: cobra.ExactArgs(1),
+	}
+	asJSON := cmd.Flags().Bool("json", false, "print one line of JSON for each finding")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		_, p, err := a.readTopology(args[0])
+		if err != nil {
+			return err
+		}
+		snapshot, err := a.snapshot(cmd.Context())
+		if err != nil {
+			return err
+		}
+		problems := 0
+		for _, f := range snapshot.Check(p) {
+			if f.Level != topology.Warning {
+				problems++
+			}
+			if !*asJSON {
+				a.writeFinding(f)
+			} else if err := jsonLines(a.out).Encode(f); err != nil {
+				return err
+			}
+		}
+		if problems > 0 {
+			return exitError{fmt.Errorf("the check found %s", plural(problems, "problem")), exitDrift}
+		}
+		if !*asJSON {
+			a.result("The broker matches the topology.")
+		}
+		return nil
+	}
+	return cmd
+}
+
+func (a *app) snapshot(ctx context.Context) (*topology.Snapshot, error) {
+	api, err := a.management()
+	if err != nil {
+		return nil, err
+	}
+	return topology.Read(ctx, api)
+}
+
+func (a *app) writeFinding(f topology.Finding) {
+	a.result("%-7s  %s %s", f.Level, f.Subject, f.Text)
+	const most = 4
+	switch n := len(f.Queues); {
+	case n > most:
+		a.result("         on %s and %d more", strings.Join(f.Queues[:most-1], ", "), n-most+1)
+	case n > 0:
+		a.result("         on %s", strings.Join(f.Queues, ", "))
+	}
+}
+
+func plural(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return strconv.Itoa(n) + " " + noun
+}

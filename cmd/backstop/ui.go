@@ -1,0 +1,137 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/deadletter/console"
+	"github.com/backstop/backstop/internal/plan"
+)
+
+func (a *app) uiCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ui [DEAD-LETTER-QUEUE...]",
+		Short: "Serve the web console",
+		Long: `Serve the web console for the dead-letter queues that are named, those of
+--topology, or else all that the management API shows at the start.
+
+It listens on loopback. Any other address needs a token of 16 characters or more.
+Every change is logged to standard error.`,
+		Example: `  backstop ui
+  BACKSTOP_UI_TOKEN=$(openssl rand -hex 16) backstop ui --listen :8642 --host ops.example.com`,
+	}
+	var config console.Config
+	flags := cmd.Flags()
+	listen := flags.String("listen", "127.0.0.1:8642", "the `address` to listen on")
+	file := flags.String("topology", "", "the topology `file` that lists the queues")
+	flags.StringVar(&config.Token, "token", "", "the token to sign in with (or $BACKSTOP_UI_TOKEN, which ps does not show)")
+	flags.StringSliceVar(&config.Hosts, "host", nil, "a `name` under which browsers reach the console")
+	flags.BoolVar(&config.ReadOnly, "read-only", false, "refuse every change")
+	flags.StringVar(&config.ArchiveDir, "archive-dir", ".", "the `directory` to which a discard or an edit first exports")
+	flags.StringVar(&config.TraceURL, "trace-url", "", "link to traces at this `URL`, with {id} for the trace ID")
+	flags.BoolVar(&config.Force, "force", false, "read queues whose delivery limit may be finite, which can drop messages")
+	cmd.RunE = func(cmd *cobra.Command, queues []string) (err error) {
+		ctx := cmd.Context()
+		config.Queues, config.Token = queues, cmp.Or(config.Token, a.getenv("BACKSTOP_UI_TOKEN"))
+		config.Logger = slog.New(slog.NewTextHandler(a.err, nil))
+		address, err := uiAddress(*listen, &config)
+		if err != nil {
+			return err
+		}
+		b, err := a.dial(ctx)
+		if err != nil {
+			return err
+		}
+		defer b.Close()
+		g, err := a.guarded(b)
+		if err != nil {
+			return err
+		}
+		g.unchecked = sync.OnceFunc(func() {
+			config.Logger.Warn("policies were not checked for a delivery limit: pass --management-url")
+		})
+		config.Broker = g
+		if *file != "" {
+			config.Topology, _, err = a.readTopology(*file)
+		} else if len(queues) == 0 {
+			err = a.discoverQueues(ctx, &config)
+		}
+		if err != nil {
+			return err
+		}
+		handler, err := console.New(config)
+		if err != nil {
+			return exitError{err, exitUsage}
+		}
+		defer handler.Close()
+		return a.serve(ctx, address, handler)
+	}
+	return cmd
+}
+
+// uiAddress resolves a name once, so that what is checked is what is listened on.
+func uiAddress(listen string, config *console.Config) (*net.TCPAddr, error) {
+	address, err := net.ResolveTCPAddr("tcp", listen)
+	if err != nil {
+		return nil, usageError("--listen takes an address such as 127.0.0.1:8642: %w", err)
+	}
+	if config.Token == "" && !address.IP.IsLoopback() {
+		return nil, usageError("other machines can reach %q, so the console needs a token: set BACKSTOP_UI_TOKEN, or listen on 127.0.0.1", listen)
+	}
+	if host, _, _ := net.SplitHostPort(listen); config.Token != "" && host != "" {
+		config.Hosts = append(config.Hosts, host)
+	}
+	return address, nil
+}
+
+func (a *app) discoverQueues(ctx context.Context, config *console.Config) error {
+	layouts, _, err := a.layouts(ctx, "")
+	if err != nil {
+		return err
+	}
+	for _, l := range layouts {
+		config.Queues = append(config.Queues, l.Parked...)
+		if len(l.Parked) == 0 {
+			continue
+		}
+		// The topology only labels a dead-letter queue with where it is fed from.
+		q := broker.Queue{Name: l.Queue, DeadLetter: broker.DeadLetter{Queue: l.Parked[0]}}
+		config.Topology.Queues = append(config.Topology.Queues, q)
+	}
+	if _, err := plan.New(config.Topology); err != nil {
+		config.Topology = broker.Topology{}
+	}
+	if len(config.Queues) == 0 {
+		return fmt.Errorf("dead-letter queues %w: no queue of this vhost dead-letters to another, so name the ones to show", broker.ErrNotFound)
+	}
+	return nil
+}
+
+// serve returns nil when ctx ends, which is how a server is meant to stop.
+func (a *app) serve(ctx context.Context, address *net.TCPAddr, handler http.Handler) error {
+	listener, err := net.ListenTCP("tcp", address)
+	if err != nil {
+		return fmt.Errorf("%w: choose another address with --listen", err)
+	}
+	shown := *listener.Addr().(*net.TCPAddr)
+	if shown.IP.IsUnspecified() {
+		shown.IP = net.IPv4(127, 0, 0, 1)
+	}
+	a.result("The console is at http://%s/", &shown)
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}

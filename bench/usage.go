@@ -3,7 +3,7 @@ package main
 import (
 	"fmt"
 	"os"
-	"runtime/metrics"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -21,13 +21,13 @@ func readUsage(brokerPID int) usage {
 	at := time.Now()
 	var self syscall.Rusage
 	check(syscall.Getrusage(syscall.RUSAGE_SELF, &self))
-	allocations := []metrics.Sample{{Name: "/gc/heap/allocs:objects"}, {Name: "/gc/heap/tiny/allocs:objects"}}
-	metrics.Read(allocations)
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
 	return usage{
 		at:          at,
 		client:      time.Duration(self.Utime.Nano() + self.Stime.Nano()),
 		broker:      treeCPU(strconv.Itoa(brokerPID)),
-		allocations: allocations[0].Value.Uint64() + allocations[1].Value.Uint64(),
+		allocations: memory.Mallocs,
 	}
 }
 

@@ -22,7 +22,12 @@ func (r *replayFlags) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.BoolVar(&r.DryRun, "dry-run", false, "say what would be replayed, and change nothing")
 	flags.BoolVarP(&r.yes, "yes", "y", false, "do not ask")
-	flags.StringVar(&r.To, "to", "", "replay to this `queue`, for messages that do not say where they failed")
+	flags.Func("to", "replay to this `queue`, for messages that do not say where they failed", func(v string) error {
+		if r.To = v; v == "" {
+			return errors.New("it is empty")
+		}
+		return nil
+	})
 	flags.StringArrayVar(&r.DropHeaders, "drop-header", nil, "remove the header with this `name`, such as another library's count of attempts")
 	flags.Func("rate", "replay at most `n` messages a second", func(v string) (err error) {
 		if r.Rate, err = strconv.ParseFloat(strings.TrimSuffix(v, "/s"), 64); err != nil || !(r.Rate > 0) || math.IsInf(r.Rate, 0) {

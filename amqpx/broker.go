@@ -44,7 +44,7 @@ func Dial(ctx context.Context, config Config) (*Broker, error) {
 		System:         "rabbitmq",
 		Logger:         logger,
 		MeterProvider:  config.MeterProvider,
-		Marshaler:      adapt(config.Marshaler, config.Topology),
+		Marshaler:      adapt(config.Marshaler),
 		PublishTimeout: config.PublishTimeout,
 		AuditEvery:     auditEvery,
 	})}

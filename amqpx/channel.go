@@ -5,6 +5,7 @@ import (
 	"errors"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -27,6 +28,7 @@ type channel struct {
 	wake    chan struct{}
 	closing chan struct{}
 	recent  recentFrames
+	streams atomic.Uint64
 
 	mu        sync.Mutex
 	ledger    ledger

@@ -3,6 +3,7 @@ package amqpx
 import (
 	"context"
 	"errors"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -50,12 +51,36 @@ func (c *client) InspectExchange(ctx context.Context, name string) error {
 func (c *client) InspectQueue(ctx context.Context, name string) (transport.Depth, error) {
 	var q amqp.Queue
 	if err := c.do(ctx, func(ch *amqp.Channel) (err error) {
-		q, err = ch.QueueDeclarePassive(name, true, false, false, false, nil)
+		q, err = count(ch, name)
 		return err
 	}, name); err != nil {
 		return transport.Depth{}, err
 	}
 	return transport.Depth{Ready: q.Messages, Consumers: q.Consumers}, nil
+}
+
+// The broker waits this long for a quorum queue's figures, and then reports zeros.
+const (
+	countPatience = 250 * time.Millisecond
+	countTries    = 40
+)
+
+// count asks again while zeros take so long that they may stand for no answer.
+func count(ch *amqp.Channel, name string) (amqp.Queue, error) {
+	for range countTries {
+		start := time.Now()
+		q, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
+		took := time.Since(start)
+		if err != nil || q.Messages+q.Consumers > 0 || took < countPatience {
+			return q, err
+		}
+		// A request that no queue takes part in shows whether it is the way that is slow.
+		start = time.Now()
+		if err := ch.Qos(1, 0, false); err != nil || took-time.Since(start) < countPatience/2 {
+			return q, err
+		}
+	}
+	return amqp.Queue{}, errors.New("the queue is too busy to count its messages")
 }
 
 // CanConsume asks for a consumer that cannot be had. The broker checks the right

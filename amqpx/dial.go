@@ -94,36 +94,18 @@ func (d *dialer) dialNode(ctx context.Context, role, address string) (*connectio
 	properties.SetClientConnectionName(d.ConnectionName + " " + role)
 	stop := context.AfterFunc(ctx, func() { s.Close() })
 	conn, err := amqp.Open(s, amqp.Config{
-		SASL: []amqp.Authentication{auth}, Vhost: d.uri.Vhost, ChannelMax: d.uri.ChannelMax,
+		SASL: []amqp.Authentication{askWhy{auth, properties}}, Vhost: d.uri.Vhost, ChannelMax: d.uri.ChannelMax,
 		Heartbeat: d.Heartbeat, Properties: properties, Locale: "en_US",
 	})
 	if !stop() {
 		return nil, fmt.Errorf("%w: no answer to the handshake: %w", broker.ErrUnavailable, context.Cause(ctx))
 	}
 	if err != nil {
-		s.Close()
+		defer s.Close()
 		return nil, d.explainHandshake(err, s.failure(), user)
 	}
 	s.expectTrafficWithin(2 * conn.Config.Heartbeat)
 	return newConnection(conn, s, address), nil
-}
-
-func (d *dialer) login(ctx context.Context) (user string, auth amqp.Authentication, err error) {
-	user, password := d.uri.Username, d.uri.Password
-	if d.Credentials != nil {
-		if user, password, err = d.Credentials(ctx); err != nil {
-			return "", nil, fmt.Errorf("%w: fetch credentials: %w", broker.ErrUnavailable, err)
-		}
-	}
-	switch d.mechanism {
-	case "EXTERNAL":
-		return "the client certificate", &amqp.ExternalAuth{}, nil
-	case "AMQPLAIN":
-		auth = &amqp.AMQPlainAuth{Username: user, Password: password}
-	default:
-		auth = &amqp.PlainAuth{Username: user, Password: password}
-	}
-	return fmt.Sprintf("user %q", user), auth, nil
 }
 
 func (d *dialer) openSocket(ctx context.Context, address string) (*socket, error) {
@@ -147,25 +129,4 @@ func (d *dialer) openSocket(ctx context.Context, address string) (*socket, error
 		return nil, explainTLS(err)
 	}
 	return newSocket(conn, raw), nil
-}
-
-// explainHandshake needs the socket's own error, since the client library takes
-// any connection that drops during the handshake for a refused login.
-func (d *dialer) explainHandshake(err, socketErr error, user string) error {
-	switch {
-	case errors.Is(err, amqp.ErrSASL):
-		return fmt.Errorf("%w: the broker does not offer %s: add it to auth_mechanisms in rabbitmq.conf (EXTERNAL also needs the plugin rabbitmq_auth_mechanism_ssl and a client certificate)", broker.ErrDenied, d.mechanism)
-	case errors.Is(socketErr, errHungUp) && errors.Is(err, amqp.ErrCredentials):
-		return fmt.Errorf("%w: the broker refused the login of %s: check the credentials", broker.ErrDenied, user)
-	}
-	if e, ok := errors.AsType[*amqp.Error](err); ok && e.Server {
-		if e.Code == amqp.NotAllowed && !strings.Contains(e.Reason, "limit") || e.Code == amqp.AccessRefused {
-			return fmt.Errorf("%w: %s cannot open vhost %q: %s", broker.ErrDenied, user, d.uri.Vhost, e.Reason)
-		}
-		return fmt.Errorf("%w: %s", broker.ErrUnavailable, e.Reason)
-	}
-	if alert, ok := errors.AsType[*net.OpError](socketErr); ok && alert.Op == "remote error" {
-		return explainTLS(socketErr)
-	}
-	return fmt.Errorf("%w: the handshake broke off (%w): check that this is the port for %s://", broker.ErrUnavailable, err, d.uri.Scheme)
 }

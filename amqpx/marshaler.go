@@ -2,8 +2,6 @@ package amqpx
 
 import (
 	"maps"
-	"slices"
-	"strings"
 
 	stock "github.com/ThreeDotsLabs/watermill-amqp/v2/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -41,20 +39,13 @@ func (Marshaler) Unmarshal(d amqp.Delivery) (*message.Message, error) {
 }
 
 // adapted is a user's marshaler, as the engine needs it.
-type adapted struct {
-	marshaler    stock.Marshaler
-	retryHeaders []string
-}
+type adapted struct{ marshaler stock.Marshaler }
 
-func adapt(m stock.Marshaler, t broker.Topology) engine.Marshaler {
+func adapt(m stock.Marshaler) engine.Marshaler {
 	if _, ours := m.(Marshaler); ours || m == nil {
 		return nil
 	}
-	a := adapted{marshaler: m}
-	for _, q := range t.Queues {
-		a.retryHeaders = append(a.retryHeaders, q.RetryHeader)
-	}
-	return a
+	return adapted{m}
 }
 
 func (a adapted) Marshal(msg *message.Message) (broker.Envelope, error) {
@@ -62,23 +53,8 @@ func (a adapted) Marshal(msg *message.Message) (broker.Envelope, error) {
 	return fromPublishing(&p), err
 }
 
-// Unmarshal gives a marshaler that fails a second chance, with the bookkeeping
-// headers as text. watermill-amqp's default one takes nothing but strings, and
-// would otherwise have every message parked at its first retry.
 func (a adapted) Unmarshal(e broker.Envelope) (*message.Message, error) {
-	e.Headers = maps.Clone(e.Headers) // The marshaler may change them.
-	msg, err := a.marshaler.Unmarshal(toDelivery(&e))
-	if err == nil {
-		return msg, nil
-	}
-	changed, texts := false, wire.ToMessage(e).Metadata
-	for name, value := range e.Headers {
-		if _, text := value.(string); !text && (strings.HasPrefix(name, "x-") || slices.Contains(a.retryHeaders, name)) {
-			e.Headers[name], changed = texts[name], true
-		}
-	}
-	if !changed {
-		return nil, err
-	}
+	// The marshaler may change the headers, and a copy must not show it.
+	e.Headers = maps.Clone(e.Headers)
 	return a.marshaler.Unmarshal(toDelivery(&e))
 }

@@ -80,7 +80,7 @@ func (l *logBook) logger() *slog.Logger { return slog.New(slog.NewTextHandler(l,
 func quietLogger(t testing.TB) *slog.Logger {
 	book := new(logBook)
 	t.Cleanup(func() {
-		if text := book.String(); t.Failed() {
+		if text := book.String(); t.Failed() && text != "" {
 			t.Log(text[max(0, len(text)-4000):])
 		}
 	})

@@ -2,7 +2,7 @@ package amqpx
 
 import (
 	"context"
-	"crypto/rand"
+	"fmt"
 	"io"
 	"math"
 	"sync/atomic"
@@ -24,7 +24,8 @@ func (c *channel) Consume(ctx context.Context, queue string, prefetch int) (tran
 	if err := checkNames(queue); err != nil {
 		return nil, err
 	}
-	s := &stream{channel: c, tag: "backstop-" + rand.Text()[:12]}
+	// When a channel closes, RabbitMQ 3.10 requeues by the order of these tags.
+	s := &stream{channel: c, tag: fmt.Sprintf("backstop-%010d", c.streams.Add(1))}
 	if err := c.fetch(ctx, func() (err error) {
 		// The limit holds for each consumer that is started after it.
 		if err := c.ch.Qos(min(prefetch, math.MaxUint16), 0, false); err != nil {

@@ -1,0 +1,88 @@
+package faults
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/servers"
+)
+
+// The faults of this file strike every vhost of a broker.
+
+var brokerKilled = fault{name: "broker killed while waits expire", strike: func(r *rig) {
+	goal := r.ledger.count(noteRetried) + r.quota/10
+	r.send(r.quota/2, only(flaky))
+	r.awaitNotes(noteRetried, goal)
+	r.kill(r.t)
+	r.send(r.quota/4, everyday)
+	r.awaitTrouble("connection")
+	check(r.t, r.revive(r.t.Context()))
+}}
+
+// Some fall due while the broker is down, and most must climb more than one step.
+var brokerKilledUnderSchedule = fault{name: "broker killed under a schedule", strike: func(r *rig) {
+	var messages []*message.Message
+	for i := range r.quota / 4 {
+		delay := 2*time.Second + time.Duration(i%100)*130*time.Millisecond
+		o := r.ledger.open(order{Card: good, Due: time.Now().Add(delay).UTC()})
+		messages = append(messages, newMessage(o.ID, o))
+		broker.DeliverAt(messages[i], o.Due)
+	}
+	r.left -= len(messages)
+	scheduler := newProducer(r.t, r.owner, workQueue)
+	scheduler.send(messages)
+	scheduler.awaitConfirms()
+	r.kill(r.t)
+	check(r.t, r.revive(r.t.Context()))
+}}
+
+var leaderKilled = fault{name: "queue leader killed", strike: func(r *rig) {
+	queues := scaled([]string{workQueue}, []string{workQueue, workQueue + ".wait.1s", failedQueue})
+	share := r.quota / (2*len(queues) + 1)
+	for _, queue := range queues {
+		leader := -1
+		r.await("a leader of "+queue, func() bool {
+			q, _ := r.vhost.Queue(queue)
+			leader = slices.IndexFunc(r.nodes, func(n *servers.RabbitMQ) bool { return n.Name == q.Leader })
+			return leader >= 0
+		})
+		r.load(share, everyday)
+		check(r.t, r.nodes[leader].Kill())
+		// Two nodes must be enough to see every order through.
+		r.send(share, everyday)
+		r.await("the orders to end with a node down", func() bool { return r.ledger.endedCount() == r.ledger.size() })
+		check(r.t, r.revive(r.t.Context()))
+	}
+}}
+
+var memoryAlarm = fault{name: "memory alarm", strike: func(r *rig) {
+	// The alarm stops the producer too, so the shop's work is queued first.
+	r.tell("/pause")
+	r.send(r.quota/2, everyday)
+	r.producer.awaitConfirms()
+	blocked := r.bystander()
+	r.ctl(r.t, "set_vm_memory_high_watermark", "0.000001")
+	r.tell("/resume")
+	r.send(r.quota/4, everyday)
+	r.awaitTrouble("alarm")
+	blocked.publishGivesUp()
+	blocked.closeReturns()
+	linger(0, 15*time.Second)
+	r.ctl(r.t, "set_vm_memory_high_watermark", "0.6")
+}}
+
+var consumerTimeout = fault{name: "consumer timeout", strike: func(r *rig) {
+	// RabbitMQ 3.10 has it only for the whole broker, and a channel reads it once.
+	set := func(d time.Duration) {
+		r.ctl(r.t, "eval", fmt.Sprintf("rpc:multicall(application, set_env, [rabbit, consumer_timeout, %d]).", d.Milliseconds()))
+		r.cancels(func() { r.network.set(weather{cut: true}) })
+	}
+	set(2 * time.Second)
+	r.load(r.quota/2, everyday)
+	r.cancels(func() { r.send(r.quota/4, everyday) })
+	set(30 * time.Minute)
+}}

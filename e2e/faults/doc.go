@@ -1,0 +1,7 @@
+// Package faults holds Backstop to its promise while things break. Its tests run
+// services as real processes against private servers, strike them, and keep a
+// ledger of what became of every confirmed publish.
+//
+// go test runs the short form. scripts/faults runs the long form, and shows that
+// the suite fails when the product is broken. docs/guarantees.md has the figures.
+package faults

@@ -1,0 +1,79 @@
+package faults
+
+import (
+	"context"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+	"testing"
+
+	"github.com/Shopify/toxiproxy/v2/toxics"
+
+	"github.com/backstop/backstop/internal/testenv"
+)
+
+var (
+	longOrders    = flag.Int("orders", 0, "send this many orders through every fault in turn (the long form)")
+	transferCount = flag.Int("transfers", 1000, "how many transfers to make")
+	patience      = flag.Duration("patience", testenv.Patience, "how long nothing may happen before a wait fails")
+)
+
+// envRole makes the test binary one of the programs under test, so that they are
+// built with the same race detector and overlay. It holds a role as JSON.
+const envRole = "BACKSTOP_FAULTS_ROLE"
+
+// role has one field set.
+type role struct {
+	Shop          *shopConfig
+	Teller, Relay *bankConfig
+}
+
+func TestMain(m *testing.M) {
+	if text := os.Getenv(envRole); text != "" {
+		if err := play(text); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
+		return
+	}
+	toxics.Register(toxicName, new(weatherToxic))
+	// The scenarios mostly wait, so the number of cores is no reason to queue them.
+	if err := flag.Set("test.parallel", "12"); err != nil {
+		panic(err)
+	}
+	testenv.Main(m)
+}
+
+func play(text string) error {
+	var r role
+	if err := json.Unmarshal([]byte(text), &r); err != nil {
+		return err
+	}
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // It ends when the test's process does.
+		os.Exit(1)
+	}()
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	switch {
+	case r.Shop != nil:
+		return runShop(ctx, *r.Shop)
+	case r.Teller != nil:
+		return runTeller(ctx, *r.Teller)
+	}
+	return runRelay(ctx, *r.Relay)
+}
+
+var quiet = slog.New(slog.DiscardHandler)
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,166 @@
+package faults
+
+import (
+	"bufio"
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// listening starts the line on which a program says that it is up, and where.
+const listening = "listening"
+
+// process keeps a program running, as an orchestrator would. Any end that neither
+// the test nor a deadly order has asked for fails the test.
+type process struct {
+	t    *testing.T
+	env  string
+	log  string
+	hear func(word, rest string)
+
+	mu       sync.Mutex
+	cmd      *exec.Cmd
+	address  string
+	crashes  int
+	stopping bool
+	stopped  chan struct{}
+}
+
+func startProcess(t *testing.T, r role, hear func(word, rest string)) *process {
+	text, err := json.Marshal(r)
+	check(t, err)
+	p := &process{t: t, env: envRole + "=" + string(text), log: filepath.Join(t.TempDir(), "log"), hear: hear}
+	p.start()
+	t.Cleanup(func() {
+		p.end(syscall.SIGKILL)
+		log, _ := os.ReadFile(p.log)
+		// A killed process does not get to report a race by its exit status.
+		if at := strings.Index(string(log), "WARNING: DATA RACE"); at >= 0 {
+			t.Errorf("%.6000s", log[at:])
+		} else if t.Failed() {
+			t.Logf("the log of %s ends:\n%s", text, log[max(0, len(log)-6000):])
+		}
+	})
+	return p
+}
+
+func (p *process) start() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	stopped := make(chan struct{})
+	p.stopping, p.stopped = false, stopped
+	go func() {
+		defer close(stopped)
+		for p.live() {
+		}
+	}()
+}
+
+// live runs the program once, and reports whether to run it again.
+func (p *process) live() bool {
+	cmd, lines, err := p.launch()
+	if cmd == nil {
+		if err != nil {
+			p.t.Error(err)
+		}
+		return false
+	}
+	for lines.Scan() {
+		if word, rest, _ := strings.Cut(lines.Text(), " "); word == listening {
+			p.mu.Lock()
+			p.address = rest
+			p.mu.Unlock()
+		} else {
+			p.hear(word, rest)
+		}
+	}
+	err = cmd.Wait()
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.cmd, p.address = nil, ""
+	switch status := cmd.ProcessState.Sys().(syscall.WaitStatus); {
+	case status.ExitStatus() == crashStatus:
+		p.crashes++
+	case status.Signal() == syscall.SIGKILL, err == nil && p.stopping:
+	default:
+		p.t.Errorf("the program ended by itself: %v", cmd.ProcessState)
+		return false
+	}
+	return true
+}
+
+func (p *process) launch() (*exec.Cmd, *bufio.Scanner, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.stopping {
+		return nil, nil, nil
+	}
+	log, err := os.OpenFile(p.log, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer log.Close()
+	cmd := exec.Command(os.Args[0])
+	cmd.Env, cmd.Stderr = append(os.Environ(), p.env, "GORACE=atexit_sleep_ms=0"), log
+	if _, err := cmd.StdinPipe(); err != nil {
+		return nil, nil, err
+	}
+	out, err := cmd.StdoutPipe()
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	p.cmd = cmd
+	return cmd, bufio.NewScanner(out), nil
+}
+
+// kill is kill -9 of a program that is up. It starts again by itself.
+func (p *process) kill() {
+	await(p.t, "the program to be up", nil, func() bool { return p.where() != "" })
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	check(p.t, p.cmd.Process.Kill())
+	p.address = ""
+}
+
+// stop asks the program to drain and exit, and waits until it has.
+func (p *process) stop() {
+	await(p.t, "the program to be up", nil, func() bool { return p.where() != "" })
+	p.end(syscall.SIGTERM)
+}
+
+func (p *process) end(sig syscall.Signal) {
+	p.mu.Lock()
+	p.stopping = true
+	if p.cmd != nil {
+		_ = p.cmd.Process.Signal(sig) // It may have just ended.
+	}
+	stopped := p.stopped
+	p.mu.Unlock()
+	select {
+	case <-stopped:
+	case <-time.After(*patience):
+		p.t.Fatalf("the program is still running %v after the signal %q", *patience, sig)
+	}
+}
+
+func (p *process) where() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.address
+}
+
+func (p *process) crashCount() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.crashes
+}

@@ -3,7 +3,6 @@ package memory_test
 import (
 	"context"
 	"fmt"
-	"log"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -21,11 +20,11 @@ func Example() {
 	defer b.Close()
 
 	if err := b.Exchange("orders").Publish("order.created.eu", message.NewMessage("A-1", []byte("{}"))); err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
 	messages, err := b.Subscribe(context.Background(), "orders.process")
 	if err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
 	m := <-messages
 	fmt.Println(m.UUID, broker.DeliveryFrom(m.Context()).RoutingKey)

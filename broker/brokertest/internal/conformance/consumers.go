@@ -182,7 +182,7 @@ func subscriptionCarriesOutVerdicts(f *fixture) {
 
 func unknownQueueAndClosedBrokerAreRefused(f *fixture) {
 	f.declare(broker.Queue{Type: broker.Classic})
-	if _, err := f.broker.Subscribe(f.ctx, "wrok"); err == nil {
+	if _, err := f.broker.Subscribe(f.ctx, "elsewhere"); err == nil {
 		f.Error("a queue that is not in the topology can be subscribed to")
 	}
 	f.must(f.broker.Health())

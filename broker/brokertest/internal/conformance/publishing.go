@@ -38,7 +38,7 @@ func publishThatReachesNoQueueFails(f *fixture) {
 	f.declare(broker.Queue{Type: broker.Classic})
 	f.must(f.broker.Declare(f.ctx, broker.Topology{Exchanges: []broker.Exchange{{Name: "events", AllowUnroutable: true}}}))
 	f.wantError("an unbound key", f.broker.Exchange(orders).Publish("order.craeted", order("A")), broker.ErrUnroutable)
-	f.wantError("an unknown queue", f.broker.Publish("wrok", order("A")), broker.ErrUnroutable)
+	f.wantError("an unknown queue", f.broker.Publish("elsewhere", order("A")), broker.ErrUnroutable)
 	f.wantError("an unknown exchange", f.broker.Exchange("odrers").Publish(orderKey, order("A")), broker.ErrNotFound)
 	f.must(f.broker.Exchange("events").Publish("nobody.listens", order("A")))
 	f.publish("B")

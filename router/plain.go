@@ -3,6 +3,7 @@ package router
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -16,8 +17,10 @@ import (
 // plainConsumer makes a subscriber that is no adapter look like one. It stops
 // fetching by not reading.
 type plainConsumer struct {
-	route      *runner
-	scope      *scope.Scope
+	route *runner
+	scope *scope.Scope
+	// system is the name of the subscriber's package, such as "kafka".
+	system     string
 	deliveries chan broker.Received
 	cancel     context.CancelFunc
 
@@ -33,6 +36,7 @@ func subscribe(r *runner, s *scope.Scope) (broker.Consumer, error) {
 		return nil, fmt.Errorf("subscribe to %q: %w", r.Topic, err)
 	}
 	c := &plainConsumer{route: r, scope: s, deliveries: make(chan broker.Received), cancel: cancel, changed: make(chan struct{}, 1)}
+	c.system, _, _ = strings.Cut(strings.TrimPrefix(fmt.Sprintf("%T", r.Subscriber), "*"), ".")
 	go c.read(ctx, messages)
 	return c, nil
 }
@@ -60,7 +64,7 @@ func (c *plainConsumer) read(ctx context.Context, messages <-chan *message.Messa
 func (c *plainConsumer) receive(original *message.Message) *plainReceived {
 	c.unsettled.Add(1)
 	d := &broker.Delivery{
-		ID: original.UUID, Queue: c.route.Topic, Route: c.route.Name, RoutingKey: c.route.Topic,
+		ID: original.UUID, System: c.system, Queue: c.route.Topic, Route: c.route.Name, RoutingKey: c.route.Topic,
 		Attempt: 1, CanWait: true, Failure: failureIn(original.Metadata, c.route.Topic),
 	}
 	ctx, cancel := wait.Either(original.Context(), c.route.handling)

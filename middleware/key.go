@@ -24,8 +24,8 @@ func HeaderKey(name string, more ...string) func(*message.Message) string {
 
 // JSONKey returns a function for [Idempotency.Key] that identifies a message by
 // fields of its JSON body. A path is written as in package gjson: "order.id" or
-// "items.0.sku". Numbers are taken digit for digit, however long. A message has no
-// key if its body is not JSON, or if a field is missing, null or empty.
+// "items.0.sku". Numbers are taken digit for digit, however long, and 7.0 is 7. A
+// message has no key if its body is not JSON, or a field is missing, null or empty.
 func JSONKey(path string, more ...string) func(*message.Message) string {
 	paths := append([]string{path}, more...)
 	return func(msg *message.Message) string { return jsonKey(msg.Payload, paths) }
@@ -60,6 +60,10 @@ func jsonKey(body []byte, paths []string) string {
 			}
 			return ""
 		default:
+			// Some stacks write every number with a point.
+			if whole, fraction, ok := strings.Cut(field.Raw, "."); ok && strings.Trim(fraction, "0") == "" {
+				return whole
+			}
 			return field.Raw
 		}
 	})

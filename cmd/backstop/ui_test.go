@@ -1,0 +1,74 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/deadletter/console"
+	"github.com/backstop/backstop/internal/testenv"
+)
+
+func TestUINeedsATokenBeyondLoopback(t *testing.T) {
+	// These are only parsed: nothing listens on them.
+	for listen, open := range map[string]bool{"127.0.0.1:1": false, "[::1]:1": false, ":1": true, "0.0.0.0:1": true, "[::]:1": true, "192.0.2.1:1": true} {
+		if _, err := uiAddress(listen, &console.Config{}); (err != nil) != open {
+			t.Errorf("%s without a token: %v", listen, err)
+		}
+		if _, err := uiAddress(listen, &console.Config{Token: "0123456789abcdef"}); err != nil {
+			t.Errorf("%s with a token: %v", listen, err)
+		}
+	}
+	backstop(t, nil, "ui", "--listen", ":0").want(exitUsage, "BACKSTOP_UI_TOKEN")
+	backstop(t, nil, "ui", "--listen", "8642").want(exitUsage, "such as 127.0.0.1:8642")
+}
+
+func TestUIFindsItsQueuesAndHeedsTheirPolicies(t *testing.T) {
+	t.Parallel()
+	const token = "0123456789abcdef"
+	s := newShop(t, broker.DeadLetter{})
+	s.fill(3, 0)
+	s.env["BACKSTOP_UI_TOKEN"] = token
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	out, written := io.Pipe()
+	code := make(chan int, 1)
+	go func() {
+		defer written.Close()
+		a := &app{out: written, err: t.Output(), getenv: func(name string) string { return s.env[name] }}
+		code <- a.run(ctx, []string{"ui", "--listen", "127.0.0.1:0", "--read-only"})
+	}()
+	line, err := bufio.NewReader(out).ReadString('\n')
+	if err != nil {
+		t.Fatal(err)
+	}
+	want := func(query, bearer string, status int, text string) {
+		t.Helper()
+		request, _ := http.NewRequest(http.MethodGet, strings.TrimSpace(strings.TrimPrefix(line, "The console is at"))+query, nil)
+		request.Header.Set("Authorization", "Bearer "+bearer)
+		request.Close = true
+		response, err := http.DefaultClient.Do(request)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer response.Body.Close()
+		if page, _ := io.ReadAll(response.Body); response.StatusCode != status || !strings.Contains(string(page), text) {
+			t.Errorf("%q answers %s, or lacks %q:\n%s", query, response.Status, text, page)
+		}
+	}
+	want("", "", http.StatusUnauthorized, "Sign in")
+	want("", token, http.StatusOK, "from <b>"+workQueue)
+	want("?queue="+failedQueue, token, http.StatusOK, "of 3 causes")
+	want("?queue="+failedQueue+"&cause=0&do=replay", token, http.StatusForbidden, "read-only")
+	s.rabbit.SetPolicy("limit", testenv.Policy{Pattern: "failed", Definition: map[string]any{"delivery-limit": 3}})
+	want("?queue="+failedQueue, token, http.StatusConflict, "delivery limit of 3")
+
+	stop()
+	if got := <-code; got != exitOK {
+		t.Errorf("exit code %d after a signal", got)
+	}
+}

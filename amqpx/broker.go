@@ -1,10 +1,8 @@
 package amqpx
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -35,14 +33,13 @@ func Dial(ctx context.Context, config Config) (*Broker, error) {
 	if err := errors.Join(dialerErr, planErr); err != nil {
 		return nil, err
 	}
-	logger := cmp.Or(config.Logger, slog.Default())
-	c, err := connect(ctx, d, logger)
+	c, err := connect(ctx, d)
 	if err != nil {
 		return nil, err
 	}
 	b := &Broker{engine: engine.New(c, engine.Config{
 		System:         "rabbitmq",
-		Logger:         logger,
+		Logger:         d.Logger,
 		MeterProvider:  config.MeterProvider,
 		Marshaler:      adapt(config.Marshaler),
 		PublishTimeout: config.PublishTimeout,

@@ -3,7 +3,6 @@ package amqpx
 import (
 	"cmp"
 	"context"
-	"log/slog"
 	"sync"
 	"sync/atomic"
 
@@ -23,12 +22,12 @@ var (
 	_ transport.ReadChecker = (*client)(nil)
 )
 
-func connect(ctx context.Context, d *dialer, logger *slog.Logger) (*client, error) {
-	consuming, err := openLink(ctx, d, "consume", logger)
+func connect(ctx context.Context, d *dialer) (*client, error) {
+	consuming, err := openLink(ctx, d, "consume")
 	if err != nil {
 		return nil, err
 	}
-	publishing, err := openLink(ctx, d, "publish", logger)
+	publishing, err := openLink(ctx, d, "publish")
 	if err != nil {
 		consuming.close()
 		return nil, err

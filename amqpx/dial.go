@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
@@ -57,6 +58,7 @@ func newDialer(c Config) (*dialer, error) {
 	seconds, _ := strconv.Atoi(query.Get("heartbeat"))
 	c.Heartbeat = (cmp.Or(c.Heartbeat, time.Duration(seconds)*time.Second, defaultHeartbeat) + time.Second - 1).Truncate(time.Second)
 	c.DialTimeout = cmp.Or(c.DialTimeout, time.Duration(uri.ConnectionTimeout)*time.Millisecond, defaultDialTimeout)
+	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.ConnectionName = cmp.Or(c.ConnectionName, filepath.Base(os.Args[0]))
 	return &dialer{Config: c, uri: uri, addresses: addresses, mechanism: mechanism}, errors.Join(mistakes...)
 }
@@ -104,6 +106,7 @@ func (d *dialer) dialNode(ctx context.Context, role, address string) (*connectio
 		defer s.Close()
 		return nil, d.explainHandshake(err, s.failure(), user)
 	}
+	s.reader.frameMax.Store(int64(conn.Config.FrameSize))
 	s.expectTrafficWithin(2 * conn.Config.Heartbeat)
 	return newConnection(conn, s, address), nil
 }
@@ -121,12 +124,12 @@ func (d *dialer) openSocket(ctx context.Context, address string) (*socket, error
 		return nil, fmt.Errorf("%w: %w", broker.ErrUnavailable, err)
 	}
 	if secure == nil {
-		return newSocket(raw, raw), nil
+		return newSocket(raw, raw, d.Logger), nil
 	}
 	conn := tls.Client(raw, secure)
 	if err := conn.HandshakeContext(ctx); err != nil {
 		raw.Close()
 		return nil, explainTLS(err)
 	}
-	return newSocket(conn, raw), nil
+	return newSocket(conn, raw, d.Logger), nil
 }

@@ -38,8 +38,8 @@ type linkState struct {
 
 func (s *linkState) blocked() bool { return s.conn != nil && s.err != nil }
 
-func openLink(ctx context.Context, d *dialer, role string, logger *slog.Logger) (*link, error) {
-	l := &link{role: role, dialer: d, logger: logger.With("connection", role), done: make(chan struct{})}
+func openLink(ctx context.Context, d *dialer, role string) (*link, error) {
+	l := &link{role: role, dialer: d, logger: d.Logger.With("connection", role), done: make(chan struct{})}
 	conn, err := d.dial(ctx, role, 0)
 	for pauses := newBackOff(); d.WaitForBroker && errors.Is(err, broker.ErrUnavailable); {
 		l.logger.Warn("waiting for RabbitMQ", "error", err)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"os"
 	"runtime"
@@ -32,7 +33,7 @@ var errHungUp = errors.New("the broker hung up")
 type socket struct {
 	conn    net.Conn
 	raw     io.Closer // beneath TLS, whose own Close writes and so can block
-	reader  *bufio.Reader
+	reader  frames
 	silence atomic.Int64 // a time.Duration
 	wake    chan struct{}
 	closed  chan struct{}
@@ -43,9 +44,9 @@ type socket struct {
 	err     error
 }
 
-func newSocket(conn net.Conn, raw io.Closer) *socket {
+func newSocket(conn net.Conn, raw io.Closer, logger *slog.Logger) *socket {
 	s := &socket{conn: conn, raw: raw, wake: make(chan struct{}, 1), closed: make(chan struct{})}
-	s.reader = bufio.NewReaderSize(readerFunc(s.fill), readBuffer)
+	s.reader.in, s.reader.logger = bufio.NewReaderSize(readerFunc(s.fill), readBuffer), logger
 	go s.writeLoop()
 	return s
 }

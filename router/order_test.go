@@ -1,17 +1,21 @@
 package router_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/broker/memory"
 	"github.com/backstop/backstop/router"
 )
 
@@ -123,4 +127,27 @@ func TestAPanicInOrderByParksThatMessage(t *testing.T) {
 		h.WantParked(broker.Undecodable, "A")
 		h.WantHandled("BB")
 	})
+}
+
+func TestAnOrderedRouteStopsWithoutComplaint(t *testing.T) {
+	var log bytes.Buffer
+	logger := slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	// The order in which a route's goroutines hear of the end varies.
+	for range 100 {
+		synctest.Test(t, func(t *testing.T) {
+			b := memory.NewWithConfig(memory.Config{Topology: topology, Logger: logger})
+			defer b.Close()
+			r := router.New(router.Config{Logger: logger})
+			r.Add(router.Route{
+				Subscriber: b, Topic: "in", OrderBy: func(m *message.Message) string { return m.UUID },
+				Handler: router.Consume(func(context.Context, string) error { return nil }),
+			})
+			drain := run(t, r)
+			synctest.Wait()
+			must(t, drain())
+		})
+	}
+	if log.Len() > 0 {
+		t.Errorf("it logged:\n%s", &log)
+	}
 }

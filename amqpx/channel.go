@@ -21,6 +21,7 @@ var errChannelClosed = errors.New("the channel was closed")
 // channel holds deliveries. One goroutine sends all its settlements, and closes it.
 type channel struct {
 	ch      *amqp.Channel
+	conn    *connection
 	link    *link
 	ctx     context.Context
 	end     context.CancelCauseFunc
@@ -44,7 +45,7 @@ func (c *client) Open(ctx context.Context) (transport.Channel, error) {
 	if err != nil {
 		return nil, c.consuming.explain(err)
 	}
-	opened := &channel{ch: ch, link: c.consuming, wake: make(chan struct{}, 1), closing: make(chan struct{}, 1)}
+	opened := &channel{ch: ch, conn: conn, link: c.consuming, wake: make(chan struct{}, 1), closing: make(chan struct{}, 1)}
 	opened.ctx, opened.end = context.WithCancelCause(context.Background())
 	go opened.settleLoop(ch.NotifyClose(make(chan *amqp.Error, 1)))
 	return opened, nil
@@ -71,6 +72,9 @@ func (c *channel) receive(d *amqp.Delivery) transport.Delivery {
 	c.mu.Lock()
 	c.delivered = max(c.delivered, d.DeliveryTag)
 	c.mu.Unlock()
+	if c.conn.since43 {
+		countEveryReturn(d)
+	}
 	return transport.Delivery{Envelope: fromDelivery(d), Tag: d.DeliveryTag, Redelivered: d.Redelivered}
 }
 

@@ -18,6 +18,7 @@ type connection struct {
 	socket  *socket
 	address string
 	node    int // index of address
+	since43 bool
 	closes  chan *amqp.Error
 	blocks  chan amqp.Blocking
 
@@ -27,7 +28,7 @@ type connection struct {
 
 func newConnection(conn *amqp.Connection, s *socket, address string) *connection {
 	return &connection{
-		amqp: conn, socket: s, address: address,
+		amqp: conn, socket: s, address: address, since43: since43(conn.Properties),
 		closes:   conn.NotifyClose(make(chan *amqp.Error, 1)),
 		blocks:   conn.NotifyBlocked(make(chan amqp.Blocking, 8)),
 		lanes:    lanes{opening: newTurn()},

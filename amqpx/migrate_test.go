@@ -231,3 +231,32 @@ func TestBrokersOwnDeadLettersStillArrive(t *testing.T) {
 		})
 	}
 }
+
+// TestExistingQueueCanBeDescribed has the table in docs/rabbitmq.md#migrating.
+func TestExistingQueueCanBeDescribed(t *testing.T) {
+	t.Parallel()
+	url := testenv.RabbitMQ(t).URL
+	p := newPeer(t, url)
+	for name, c := range map[string]struct {
+		has amqp.Table
+		broker.Queue
+	}{
+		"bare":    {nil, broker.Queue{Type: broker.Classic, Bare: true}},
+		"keyless": {amqp.Table{"x-dead-letter-exchange": "keyless.dlx"}, broker.Queue{Type: broker.Classic, DeadLetter: broker.DeadLetter{KeepKey: true}}},
+		"bounded": {
+			amqp.Table{"x-dead-letter-exchange": "bounded.dlx", "x-dead-letter-routing-key": "bounded", "x-max-length": int32(9)},
+			broker.Queue{Type: broker.Classic, MaxLength: 9, DropOldest: true},
+		},
+		"priority": {amqp.Table{"x-max-priority": int8(5)}, broker.Queue{Type: broker.Classic, Bare: true, Arguments: map[string]any{"x-max-priority": 5}}},
+		"quorum": {
+			amqp.Table{"x-queue-type": "quorum", "x-dead-letter-exchange": "quorum.dlx", "x-dead-letter-routing-key": "quorum"},
+			broker.Queue{Arguments: map[string]any{"x-delivery-limit": nil, "x-dead-letter-strategy": nil, "x-overflow": nil}},
+		},
+	} {
+		c.Name = name
+		p.queue(name, c.has)
+		_, err := Dial(patient(t), Config{URL: url, Topology: broker.Topology{Queues: []broker.Queue{{Name: name, DeadLetter: broker.DeadLetter{Type: broker.Classic, Queue: "dead"}}}}})
+		wantError(t, err, broker.ErrMismatch, "differs from the topology", "inequivalent arg 'x-")
+		mustDial(t, Config{URL: url, Topology: broker.Topology{Queues: []broker.Queue{c.Queue}}})
+	}
+}

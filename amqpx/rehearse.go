@@ -119,7 +119,10 @@ func (c *client) CanPublish(ctx context.Context, exchange, key string) error {
 		err = c.publishing.explain(conn.rehearse(unblocked, &broker.Envelope{Exchange: exchange, RoutingKey: key}))
 	}
 	if errors.Is(err, context.Canceled) && ctx.Err() == nil {
-		return c.InspectExchange(ctx, exchange)
+		// RabbitMQ 4.2.6 and 4.3.0 ask the configure right even for a look.
+		if err = c.InspectExchange(ctx, exchange); errors.Is(err, broker.ErrDenied) {
+			return nil
+		}
 	}
 	return err
 }

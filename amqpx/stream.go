@@ -15,7 +15,7 @@ import (
 // stream is one consumer on a channel.
 type stream struct {
 	channel    *channel
-	tag        string
+	queue, tag string
 	deliveries <-chan amqp.Delivery
 	cancelled  atomic.Bool
 }
@@ -25,7 +25,7 @@ func (c *channel) Consume(ctx context.Context, queue string, prefetch int) (tran
 		return nil, err
 	}
 	// When a channel closes, RabbitMQ 3.10 requeues by the order of these tags.
-	s := &stream{channel: c, tag: fmt.Sprintf("backstop-%010d", c.streams.Add(1))}
+	s := &stream{channel: c, queue: queue, tag: fmt.Sprintf("backstop-%010d", c.streams.Add(1))}
 	if err := c.fetch(ctx, func() (err error) {
 		// The limit holds for each consumer that is started after it.
 		if err := c.ch.Qos(min(prefetch, math.MaxUint16), 0, false); err != nil {
@@ -84,6 +84,9 @@ func (s *stream) Next(ctx context.Context) (transport.Delivery, error) {
 	}
 	if !open && c.ch.IsClosed() {
 		<-c.ctx.Done()
+	}
+	if !open && c.conn.since43 && c.ctx.Err() == nil && !s.cancelled.Load() {
+		s.endIfTimedOut(ctx)
 	}
 	switch {
 	case c.ctx.Err() != nil:

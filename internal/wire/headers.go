@@ -50,6 +50,7 @@ const (
 const (
 	Death         = "x-death"
 	DeliveryCount = "x-delivery-count"
+	AcquiredCount = "x-acquired-count"
 	CC            = "CC"
 )
 

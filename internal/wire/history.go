@@ -57,7 +57,7 @@ func address(value any, otherwise string) string {
 
 // brokerWrote reports whether the broker adds the header in passing.
 func brokerWrote(name string) bool {
-	return name == Death || name == DeliveryCount || name == "x-acquired-count" ||
+	return name == Death || name == DeliveryCount || name == AcquiredCount ||
 		strings.HasPrefix(name, "x-first-death-") || strings.HasPrefix(name, "x-last-death-")
 }
 

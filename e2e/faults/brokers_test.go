@@ -54,7 +54,7 @@ var leaderKilled = fault{name: "queue leader killed", strike: func(r *rig) {
 		check(r.t, r.nodes[leader].Kill())
 		// Two nodes must be enough to see every order through.
 		r.send(share, everyday)
-		r.await("the orders to end with a node down", func() bool { return r.ledger.endedCount() == r.ledger.size() })
+		r.await("the orders to end with a node down", r.ledger.settled)
 		check(r.t, r.revive(r.t.Context()))
 	}
 }}

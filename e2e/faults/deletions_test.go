@@ -22,7 +22,7 @@ func queueDeleted(name, queue string) fault {
 	return fault{name: name, strike: func(r *rig) {
 		r.vhost.DeleteQueue(queue)
 		r.send(r.left, everyday)
-		r.await(queue+" to come back", func() bool { return r.exists("queues", queue) })
+		r.comesBack("queues", queue)
 	}}
 }
 
@@ -31,8 +31,15 @@ func exchangeDeleted(name, exchange string) fault {
 		r.load(r.quota/2, everyday)
 		r.vhost.DeleteExchange(exchange)
 		r.send(r.left, everyday)
-		r.await(exchange+" to come back", func() bool { return r.exists("exchanges", exchange) })
+		r.comesBack("exchanges", exchange)
 	}}
+}
+
+// comesBack lets the test go on if it fails, so that the ledger shows the damage.
+func (r *rig) comesBack(kind, name string) {
+	if !reach(r.progress, func() bool { return r.exists(kind, name) }) {
+		r.t.Errorf("%s has not come back", name)
+	}
 }
 
 var foreignEventDeletions = []fault{

@@ -2,6 +2,7 @@ package faults
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strconv"
@@ -23,12 +24,15 @@ type ledger struct {
 	entries []entry // by order ID
 	notes   map[note]int
 	ended   int
+	events  int
 }
 
 type entry struct {
 	order
 	charges, events, parks int
 	eventID                string
+	// place is where the order's first event stood in their queue.
+	place int
 	// wrongly is the reason given, if the order should not be parked for it.
 	wrongly      string
 	spent, early bool
@@ -79,7 +83,8 @@ func (l *ledger) recordEvent(d amqp.Delivery) {
 		if e.events++; e.events > 1 && e.eventID != d.MessageId {
 			l.t.Errorf("order %d has events with the IDs %q and %q", e.ID, e.eventID, d.MessageId)
 		}
-		e.eventID = d.MessageId
+		l.events++
+		e.eventID, e.place = d.MessageId, cmp.Or(e.place, l.events)
 	})
 }
 
@@ -121,6 +126,8 @@ func (l *ledger) endedCount() int {
 	defer l.mu.Unlock()
 	return l.ended
 }
+
+func (l *ledger) settled() bool { return l.endedCount() == l.size() }
 
 // balance sums up a run of orders.
 type balance struct {

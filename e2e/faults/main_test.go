@@ -20,6 +20,7 @@ import (
 var (
 	longOrders    = flag.Int("orders", 0, "send this many orders through every fault in turn (the long form)")
 	transferCount = flag.Int("transfers", 1000, "how many transfers to make")
+	faultPattern  = flag.String("fault", "", "strike only with the faults whose names match this regular expression")
 	patience      = flag.Duration("patience", testenv.Patience, "how long nothing may happen before a wait fails")
 )
 
@@ -43,7 +44,7 @@ func TestMain(m *testing.M) {
 	}
 	toxics.Register(toxicName, new(weatherToxic))
 	// The scenarios mostly wait, so the number of cores is no reason to queue them.
-	if err := flag.Set("test.parallel", "12"); err != nil {
+	if err := flag.Set("test.parallel", "16"); err != nil {
 		panic(err)
 	}
 	testenv.Main(m)

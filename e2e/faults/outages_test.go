@@ -69,12 +69,11 @@ var redisFrozen = fault{name: "redis frozen", repeats: anyRepeats, strike: func(
 // At rest, the next script to run is a claim. Redis sets the key, the client
 // hears nothing and asks again, and it must know the key for its own.
 var redisLate = fault{name: "redis answers a claim late", strike: func(r *rig) {
-	settled := func() bool { return r.ledger.endedCount() == r.ledger.size() }
 	var late atomic.Int32
 	late.Store(1)
 	r.redisNetwork.set(weather{late: &late})
 	r.send(1, only(good))
-	r.await("the order whose claim was answered late", settled)
+	r.await("the order whose claim was answered late", r.ledger.settled)
 	if late.Load() > 0 {
 		r.t.Error("no answer was held back")
 	}
@@ -82,7 +81,7 @@ var redisLate = fault{name: "redis answers a claim late", strike: func(r *rig) {
 	r.load(r.quota/2, everyday)
 	late.Store(1)
 	r.send(r.left, everyday)
-	r.await("the orders around a late answer", settled)
+	r.await("the orders around a late answer", r.ledger.settled)
 	r.redisNetwork.set(weather{})
 }}
 

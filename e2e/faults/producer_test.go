@@ -45,6 +45,13 @@ func (p *producer) send(messages []*message.Message) {
 	})
 }
 
+// sendInOrder returns when all are confirmed.
+func (p *producer) sendInOrder(messages []*message.Message) {
+	p.unconfirmed.Add(int64(len(messages)))
+	p.senders.Go(func() { p.insist(messages) })
+	p.awaitConfirms()
+}
+
 func (p *producer) insist(batch []*message.Message) {
 	for ; p.t.Context().Err() == nil; time.Sleep(200 * time.Millisecond) {
 		ctx, cancel := context.WithTimeout(p.t.Context(), 15*time.Second)

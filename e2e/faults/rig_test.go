@@ -50,7 +50,7 @@ func newRig(t *testing.T, c *cluster, config shopConfig) *rig {
 }
 
 func (r *rig) ownedTopology() broker.Topology {
-	return shopConfig{Classic: r.config.Classic}.topology()
+	return shopConfig{Classic: r.config.Classic, Ordered: r.config.Ordered}.topology()
 }
 
 // mix picks the card of each order.

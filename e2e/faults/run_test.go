@@ -50,7 +50,7 @@ func (r *rig) run(orders int, faults ...fault) {
 		f.strike(r)
 		r.send(r.left, everyday)
 		r.producer.awaitConfirms()
-		settled := reach(r.progress, func() bool { return r.ledger.endedCount() == r.ledger.size() })
+		settled := reach(r.progress, r.ledger.settled)
 		w.to, w.ended = r.ledger.size(), time.Since(began)
 		if !settled {
 			waves = append(waves, w)

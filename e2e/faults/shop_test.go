@@ -44,6 +44,8 @@ type shopConfig struct {
 	// Foreign leaves the work queue and the dead-letter objects to somebody else.
 	// The exchange and the queue for events always are.
 	Foreign bool
+	// Ordered keeps each customer's orders in order, across shops too.
+	Ordered bool
 }
 
 func (c shopConfig) topology() broker.Topology {
@@ -52,6 +54,7 @@ func (c shopConfig) topology() broker.Topology {
 		Bindings:   []broker.Binding{{Exchange: "orders", Key: "order.created"}},
 		DeadLetter: broker.DeadLetter{Exchange: "orders.dlx", Key: "failed", Queue: failedQueue},
 	}
+	q.SingleActiveConsumer = c.Ordered
 	if c.Classic {
 		q.Type = broker.Classic
 	}
@@ -83,10 +86,14 @@ func runShop(ctx context.Context, c shopConfig) error {
 		middleware.Breaker{Threshold: breakerThreshold, Pause: breakerPause, If: middleware.Is(errGatewayDown)},
 		middleware.Idempotency{Store: redisstore.New(rdb), Lease: c.Lease},
 	)
-	r.Add(router.Route{
+	route := router.Route{
 		Name: "charge", Subscriber: b, Topic: workQueue, Workers: workers,
 		Handler: router.Transform(g.charge), Publisher: b.Exchange("events"), PublishTopic: "order.charged",
-	})
+	}
+	if c.Ordered {
+		route.OrderBy = customerOf
+	}
+	r.Add(route)
 
 	mux := http.NewServeMux()
 	mux.Handle("/", r.Health())

@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"regexp"
 	"slices"
 	"testing"
 	"time"
@@ -27,13 +28,26 @@ var (
 // order for good.
 const endless = time.Hour
 
+// chosen is calm, and those of the faults that the -fault flag lets through.
+func chosen(t *testing.T, faults []fault) []fault {
+	pattern, err := regexp.Compile(*faultPattern)
+	check(t, err)
+	faults = slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return !pattern.MatchString(f.name) })
+	if len(faults) == 0 && !pattern.MatchString(calm.name) {
+		t.Skip("-fault matches none of its faults")
+	}
+	return slices.Insert(faults, 0, calm)
+}
+
 func short(t *testing.T, c *cluster, config shopConfig, faults ...fault) {
-	newRig(t, c, config).run(shortWave*(1+len(faults)), append([]fault{calm}, faults...)...)
+	faults = chosen(t, faults)
+	newRig(t, c, config).run(shortWave*len(faults), faults...)
 }
 
 // burst is the long form. Its lease is the default.
 func burst(t *testing.T, c *cluster, faults ...fault) {
-	newRig(t, c, shopConfig{}).run(*longOrders, append([]fault{calm}, faults...)...)
+	faults = chosen(t, faults)
+	newRig(t, c, shopConfig{}).run(*longOrders, faults...)
 }
 
 func TestOneNodeLosesNothing(t *testing.T) {
@@ -83,6 +97,8 @@ func TestServiceLosesNothing(t *testing.T) {
 	through("redis down", shopConfig{Lease: 2 * time.Second}, redisFaults...)
 	through("kills", shopConfig{Lease: 5 * time.Second}, consumerKilled)
 	through("pauses", shopConfig{Lease: endless}, redisLate, gatewayDown, pausedShutdown)
+	beside("order", func(t *testing.T) { keysKeepTheirOrder(t, c, false) })
+	beside("order on a classic queue", func(t *testing.T) { keysKeepTheirOrder(t, c, true) })
 	beside("deadlines", func(t *testing.T) { brokerCallsHeedTheirContexts(t, c) })
 }
 

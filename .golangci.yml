@@ -47,7 +47,7 @@ linters:
           files: ["**/router/*.go", "!$test"]
           deny: [*memory, *amqpx, *middleware, *deadletter, *store]
         middleware:
-          files: ["**/middleware/*.go", "!$test"]
+          files: ["**/middleware/*.go", "!**/examples/**", "!$test"]
           deny: [*memory, *amqpx, *deadletter]
         amqpx:
           files: ["**/amqpx/*.go", "!$test"]

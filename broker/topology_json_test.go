@@ -20,7 +20,7 @@ func topologyWithEveryField() broker.Topology {
 	return broker.Topology{
 		Exchanges: []broker.Exchange{{Name: "orders", Kind: broker.Headers, Mode: broker.Verify, AllowUnroutable: true}},
 		Queues: []broker.Queue{{Name: "plain"}, {
-			Name: "commandes.réglées", Type: broker.Classic, Mode: broker.Declare,
+			Name: "factures.réglées", Type: broker.Classic, Mode: broker.Declare,
 			Bindings:   []broker.Binding{{Exchange: "orders", Key: "k", Headers: map[string]string{"region": "eu"}, MatchAny: true}},
 			MessageTTL: 90 * time.Minute, MaxLength: 1000, MaxBytes: 1 << 40, DropOldest: true,
 			SingleActiveConsumer: true, ConsumerTimeout: 1500 * time.Millisecond, RetryHeader: "x-retry", Bare: true,

@@ -53,7 +53,7 @@ func TestBodiesAreReadOrParkedWithTheCause(t *testing.T) {
 		h.Send("x", "in", "plain", `{"id":"é","other":1}`)
 		h.Send("x", "in", "notepad", "\uFEFF{\"id\":\"é\"}\r\n")
 		causes := map[string]string{
-			`{"id":`: "unexpected end", "": "empty", " null\n": "null", "{\"id\":\"\xe9\"}": "not UTF-8", `{"id":1}`: "cannot unmarshal",
+			`{"id":`: "unexpected end", "": "empty", "\tnull\r\n": "null", "{\"id\":\"\xe9\"}": "not UTF-8", `{"id":1}`: "cannot unmarshal",
 		}
 		for body, cause := range causes {
 			h.Send("x", "in", cause, body)

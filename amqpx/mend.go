@@ -9,11 +9,7 @@ import (
 	"github.com/backstop/backstop/internal/wire"
 )
 
-const (
-	// maxHeaders leaves room for those that a copy adds.
-	maxHeaders = maxEntries - 64
-	maxCutNote = 1024
-)
+const maxCutNote = 1024
 
 // readable reports whether the client library can read a header frame. It makes
 // the one repair that needs no room: see [scanValue].
@@ -23,7 +19,7 @@ func readable(frame []byte, frameMax int) bool {
 		return true
 	}
 	entries, ok := scanItems(frame[start:end], true, 0)
-	return ok && entries <= maxHeaders && (frameMax == 0 || len(frame) <= frameMax)
+	return ok && entries <= wire.MaxHeaders && (frameMax == 0 || len(frame) <= frameMax)
 }
 
 // findTable returns where in a header frame the headers' entries are.
@@ -113,15 +109,17 @@ func scanValue(b []byte, depth int) (size int, ok bool) {
 }
 
 // cutHeaders returns a frame without the headers that cannot be read, and without
-// as many others as it takes to fit, the largest first. It names them in the
-// frame, as a copy that had to be cut does, and in the result.
+// as many others as it takes to fit, in the order of [wire.Fit]. It names
+// them in the frame, as that does, and in the result.
 func cutHeaders(frame []byte, frameMax int) (mended []byte, note string) {
 	start, end, _ := findTable(frame)
 	var kept [][]byte
 	var names []string
 	total := len(frame)
+	name := func(entry []byte) string { return string(entry[1:min(1+int(entry[0]), len(entry))]) }
+	worth := func(entry []byte) int { return wire.Worth(name(entry), len(entry)) }
 	cut := func(entry []byte) {
-		names = append(names, string(entry[1:min(1+int(entry[0]), len(entry))]))
+		names = append(names, name(entry))
 		total -= len(entry)
 	}
 	for b := frame[start:end]; len(b) > 0; {
@@ -133,9 +131,11 @@ func cutHeaders(frame []byte, frameMax int) (mended []byte, note string) {
 		}
 		b = b[size:]
 	}
-	slices.SortStableFunc(kept, func(a, b []byte) int { return cmp.Compare(len(b), len(a)) })
+	slices.SortStableFunc(kept, func(a, b []byte) int {
+		return cmp.Or(cmp.Compare(worth(a), worth(b)), cmp.Compare(len(b), len(a)))
+	})
 	const noteBytes = 1 + len(wire.CutHeaders) + 5 + maxCutNote
-	for len(kept) > 0 && (len(kept) >= maxHeaders || frameMax > 0 && total+noteBytes > frameMax) {
+	for len(kept) > 0 && (len(kept) >= wire.MaxHeaders || frameMax > 0 && total+noteBytes > frameMax) {
 		cut(kept[0])
 		kept = kept[1:]
 	}

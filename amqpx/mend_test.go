@@ -64,10 +64,10 @@ func TestHeadersPastTheLimitsStopNoConsumer(t *testing.T) {
 		// It fits until the broker adds x-death.
 		"too large": {"bad": strings.Repeat("x", wire.DefaultFrameMax-100)},
 	} {
-		headers["ok"] = true
+		headers["ok"], headers[wire.UUIDHeader] = true, name
 		p.send("", "detour", amqp.Publishing{ContentType: "text/plain", MessageId: name, Headers: headers, Body: []byte(name)})
 		d := p.take("work.failed")
-		if cut := wire.Text(d.Headers[wire.CutHeaders]); !strings.HasPrefix(cut, "bad") || d.Headers["ok"] != true || d.MessageId != name || string(d.Body) != name {
+		if cut := wire.Text(d.Headers[wire.CutHeaders]); !strings.HasPrefix(cut, "bad") || d.Headers["ok"] != true || d.Headers[wire.UUIDHeader] != name || d.MessageId != name || string(d.Body) != name {
 			t.Errorf("%s: parked as %q, cut %.80q", name, d.Body, cut)
 		}
 	}

@@ -36,7 +36,8 @@ func largestFirst(headers map[string]any) []sizedHeader {
 // keep, which is for a retry counter with another name than the default.
 func Fit(e *broker.Envelope, frameMax int, keep ...string) {
 	over := HeaderBytes(e) - room(frameMax, copyReserve)
-	if over <= 0 {
+	const most = MaxHeaders - brokerHeaders
+	if over <= 0 && len(e.Headers) <= most {
 		return
 	}
 	headers := maps.Clone(e.Headers)
@@ -52,7 +53,7 @@ func Fit(e *broker.Envelope, frameMax int, keep ...string) {
 	candidates := largestFirst(headers)
 	for _, turn := range [...]worth{ordinary, precious} {
 		for _, h := range candidates {
-			if worthOf(h, keep) == turn && over+entryBytes(CutHeaders, note.String()) > 0 {
+			if worthOf(h, keep) == turn && (len(headers) >= most || over+entryBytes(CutHeaders, note.String()) > 0) {
 				delete(headers, h.name)
 				over -= h.size
 				note.add(h.name)
@@ -72,6 +73,9 @@ const (
 	precious
 	essential
 )
+
+// Worth ranks a header of the given size: the lower goes first when some must be cut.
+func Worth(name string, size int) int { return int(worthOf(sizedHeader{name, size}, nil)) }
 
 func worthOf(h sizedHeader, keep []string) worth {
 	// Anything larger is a producer's own, whatever it is called.

@@ -13,6 +13,12 @@ const (
 	MaxBodyBytes = 128 << 20
 	// DefaultFrameMax is RabbitMQ's, and stands in where a connection has none.
 	DefaultFrameMax = 128 << 10
+	// MaxHeaders is how many headers a delivery may have. A copy leaves room for
+	// brokerHeaders, so that it never loses its counters on the way back.
+	MaxHeaders    = 8128
+	brokerHeaders = 32
+	// publishHeaders leaves room for those of our copies too.
+	publishHeaders = 8000
 
 	maxShortString = 255
 	// maxExpiration is RabbitMQ's limit of ten years, in milliseconds.
@@ -58,6 +64,9 @@ func Check(e *broker.Envelope, frameMax int) error {
 		if value, ok := e.Headers[name]; ok && !isKeyList(value) {
 			return invalid("RabbitMQ routes by header %q and takes only an array of routing keys of up to %d bytes there: rename the header", name, maxShortString)
 		}
+	}
+	if len(e.Headers) > publishHeaders {
+		return invalid("the message has %d headers, and the limit is %d: move some into the body", len(e.Headers), publishHeaders)
 	}
 	if err := checkTable(e.Headers); err != nil {
 		return err

@@ -72,6 +72,21 @@ func TestFitCutsTheLargestAndSaysWhich(t *testing.T) {
 	}
 }
 
+func TestACopyWithTooManyHeadersKeepsItsCounters(t *testing.T) {
+	w, e := work(t, broker.Queue{Name: "Q", RetryHeader: "a-long-name-for-a-counter"}, "Q"), order()
+	for i := len(e.Headers); i < wire.MaxHeaders; i++ {
+		e.Headers[strconv.Itoa(i)] = true
+	}
+	if err := wire.Check(&e, 0); !errors.Is(err, broker.ErrInvalid) || !strings.Contains(err.Error(), "8128 headers") {
+		t.Errorf("a publish got %v", err)
+	}
+	e = wire.NewCopy(e, w, wire.History{Retries: 2}).Back()
+	wire.Fit(&e, 0, w.RetryHeader)
+	if h := wire.HistoryOf(&e, w); len(e.Headers) > wire.MaxHeaders-16 || !h.Ours || h.Retries != 2 {
+		t.Errorf("%d headers are left, which say %+v", len(e.Headers), h)
+	}
+}
+
 func TestAnyCopyFitsTheFrameWithItsIDAndReason(t *testing.T) {
 	w := work(t, broker.Queue{Name: "Q", RetryHeader: "x-retry"}, "Q")
 	for seed := range uint64(150) {

@@ -2,6 +2,7 @@ package management
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"net/http"
 	"net/http/httptest"
@@ -163,17 +164,14 @@ func TestPoliciesAndLimitsAgreeWithTheBroker(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, declared := range queues {
-		var q Queue
-		testenv.Eventually(t, "statistics of "+declared.name, func() bool {
-			q, err = c.Queue(t.Context(), declared.name)
-			return err == nil && q.Ready != nil
-		})
 		ours := Table{}
-		for _, p := range policies.For(q.Name, q.Type) {
+		for _, p := range policies.For(declared.name, declared.queueType) {
 			maps.Copy(ours, p.Definition)
 		}
-		if len(ours)+len(q.Policy) > 0 && !reflect.DeepEqual(ours, q.Policy) {
-			t.Errorf("%s: worked out %v, and the broker has %v", q.Name, ours, q.Policy)
-		}
+		// The broker's statistics can show a queue's depth before its policy.
+		testenv.Eventually(t, fmt.Sprintf("the broker to report %v for %s", ours, declared.name), func() bool {
+			q, err := c.Queue(t.Context(), declared.name)
+			return err == nil && q.Ready != nil && (len(ours)+len(q.Policy) == 0 || reflect.DeepEqual(ours, q.Policy))
+		})
 	}
 }

@@ -115,7 +115,7 @@ func (b tab) press(keys string) {
 func (b tab) activate(label string) {
 	b.Helper()
 	for range 30 {
-		if must(b, chromedp.Evaluate[string](`document.activeElement.innerText`)) == label {
+		if must(b, chromedp.Evaluate[string](`document.activeElement.matches("a, button") ? document.activeElement.innerText : ""`)) == label {
 			b.press("\r")
 			return
 		}

@@ -224,7 +224,8 @@ func TestMarkupInAMessageStaysTextThroughAnEdit(t *testing.T) {
 	}
 	tab.do(chromedp.Navigate(address + "?queue=" + failed))
 	inert("of 1 cause")
-	tab.press("/onerror\r")
+	// Unlike a keyboard, chromedp types a key even if the page has prevented that.
+	tab.press("/" + kb.Backspace + "onerror\r")
 	inert("1 of 1 message match")
 	tab.press("j\r")
 	inert(markup + `\u202e`)

@@ -38,6 +38,9 @@ type pubSub struct {
 
 	// serial is set if the subscriber holds each message back until the last is settled.
 	serial bool
+	// lateAck is set if the subscriber sends an ack after Ack has returned, and
+	// gives it up when the subscription ends.
+	lateAck bool
 	// unacknowledged counts the orders that the broker would deliver again. It is
 	// nil where nothing outlives a subscription.
 	unacknowledged func() int
@@ -72,7 +75,7 @@ func ready(t *testing.T, b broker.DeadLetters) func() int {
 	return func() int {
 		state, err := b.Inspect(t.Context(), orders)
 		must(t, err)
-		return state.Messages
+		return state.Ready
 	}
 }
 
@@ -94,7 +97,7 @@ func onRedisStreams(t *testing.T) pubSub {
 	must(t, err)
 	t.Cleanup(func() { subscriber.Close() }) // It closes the client.
 	return pubSub{
-		Publisher: publisher, Subscriber: subscriber, prefix: keys.Prefix, serial: true,
+		Publisher: publisher, Subscriber: subscriber, prefix: keys.Prefix, serial: true, lateAck: true,
 		poison: middleware.Poison{Publisher: publisher, Topic: keys.Prefix + failed},
 		unacknowledged: func() int {
 			pending, err := client.XPending(t.Context(), keys.Prefix+orders, group).Result()

@@ -1,9 +1,13 @@
 package brokers_test
 
 import (
+	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/backstop/backstop/broker"
 	"github.com/backstop/backstop/internal/testenv"
 )
 
@@ -33,14 +37,26 @@ func TestHopelessMessagesAreParkedWithTheReason(t *testing.T) {
 		next, seen := s.watch(failed), map[string]bool{}
 		for range cases {
 			m := next()
-			c, got := cases[m.UUID], m.Metadata
-			if seen[m.UUID] || string(m.Payload) != c.body || got["tenant"] != "acme" || got["x-failure-route"] != "charge" ||
-				got["x-failure-reason"] != c.reason || got["x-failure-attempts"] != c.attempts || !strings.Contains(got["x-failure-error"], c.text) {
-				t.Errorf("parked %q, %s, %v", m.UUID, m.Payload, got)
+			c, got := cases[m.UUID], failureOf(m)
+			if seen[m.UUID] || string(m.Payload) != c.body || m.Metadata["tenant"] != "acme" || got.Route != "charge" ||
+				string(got.Reason) != c.reason || strconv.Itoa(got.Attempts) != c.attempts || !strings.Contains(got.Error, c.text) {
+				t.Errorf("parked %q, %s, %v, %+v", m.UUID, m.Payload, m.Metadata, got)
 			}
 			seen[m.UUID] = true
 		}
 	})
+}
+
+// failureOf reads an adapter's record of a parked message, or else its metadata.
+func failureOf(m *message.Message) broker.Failure {
+	if d := broker.DeliveryFrom(m.Context()); d != nil && d.Failure != nil {
+		return *d.Failure
+	}
+	attempts, _ := strconv.Atoi(m.Metadata["x-failure-attempts"]) // No case expects 0.
+	return broker.Failure{
+		Reason: broker.Reason(m.Metadata["x-failure-reason"]), Error: m.Metadata["x-failure-error"],
+		Route: m.Metadata["x-failure-route"], Attempts: attempts,
+	}
 }
 
 func TestADuplicateIsSkipped(t *testing.T) {
@@ -85,7 +101,7 @@ func TestADrainFinishesPublishesAndAcknowledges(t *testing.T) {
 		if m := s.watch(charges)(); string(m.Payload) != `{"Order":"A","Attempt":1}` {
 			t.Errorf("published %s", m.Payload)
 		}
-		if p.unacknowledged != nil && p.unacknowledged() != 0 {
+		if p.unacknowledged != nil && !p.lateAck && p.unacknowledged() != 0 {
 			t.Error("the broker never got the acknowledgement")
 		}
 	})

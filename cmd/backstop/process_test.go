@@ -179,6 +179,23 @@ func BenchmarkReplay(b *testing.B) {
 	}
 }
 
+// The other causes stay in the queue, so each message needs an ack of its own.
+func BenchmarkReplayOneCause(b *testing.B) {
+	const matching = benchMessages / 3
+	binary := buildBinary(b)
+	for b.Loop() {
+		b.StopTimer()
+		s := newShop(b, broker.DeadLetter{})
+		s.fill(benchMessages, 1024)
+		b.StartTimer()
+		measure(b, s.process(binary, "replay", "--yes", "--reason", "permanent"), fmt.Sprint("Replayed ", matching))
+		if left, sent := s.ready(failedQueue), s.ready(workQueue); left != benchMessages-matching || sent != matching {
+			b.Fatalf("%d are left, and %d were replayed", left, sent)
+		}
+	}
+	b.ReportMetric(float64(b.N*matching)/b.Elapsed().Seconds(), "msgs/s")
+}
+
 func measure(b *testing.B, cmd *exec.Cmd, want string) {
 	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte(want)) {
 		b.Fatalf("%v\n%s", err, out)

@@ -36,6 +36,9 @@ type BrowseConfig struct {
 	// Newcomer, if set, recognises messages that arrived after the reading began,
 	// which a priority can move to the front. They are passed over.
 	Newcomer func(Envelope) bool
+	// Removing says that many messages may be removed, and makes that fast. If such
+	// a reading loses its connection, the rest may come back in another order.
+	Removing bool
 }
 
 // Browser holds the messages that it has read until it is closed. It is for one

@@ -5,12 +5,14 @@ import (
 	"context"
 	"fmt"
 	"io"
+
+	"github.com/backstop/backstop/broker"
 )
 
 // Export writes the messages that match to w as JSON Lines, and leaves them
 // parked. Bodies and the types of headers are kept exactly.
 func (q Queue) Export(ctx context.Context, f Filter, w io.Writer) (Report, error) {
-	return q.read(ctx, nil, func(r *reading) error {
+	return q.read(ctx, broker.BrowseConfig{}, func(r *reading) error {
 		return r.inBatches(ctx, f, batchMessages, func(messages []Message) error {
 			if err := writeLines(w, messages); err != nil {
 				return err
@@ -31,7 +33,7 @@ type Archive interface {
 // Discard removes the messages that match, each only after it has been exported
 // to the archive and that has been synced. [Queue.Import] brings them back.
 func (q Queue) Discard(ctx context.Context, f Filter, archive Archive) (Report, error) {
-	return q.read(ctx, nil, func(r *reading) error {
+	return q.read(ctx, broker.BrowseConfig{Removing: f.removesMany()}, func(r *reading) error {
 		return r.inBatches(ctx, f, batchMessages, func(messages []Message) error {
 			if err := save(archive, messages); err != nil {
 				return err

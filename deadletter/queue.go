@@ -63,7 +63,7 @@ func graceful(ctx context.Context) (context.Context, context.CancelFunc) {
 // Scan calls visit with each message that matches, in the queue's order, and
 // changes nothing. An error from visit ends the scan and is returned.
 func (q Queue) Scan(ctx context.Context, f Filter, visit func(Message) error) (Report, error) {
-	return q.read(ctx, nil, func(r *reading) error { return r.each(ctx, f, visit) })
+	return q.read(ctx, broker.BrowseConfig{}, func(r *reading) error { return r.each(ctx, f, visit) })
 }
 
 // Find returns the first message that matches, or [ErrNoMatch].
@@ -80,6 +80,10 @@ func (q Queue) Find(ctx context.Context, f Filter) (Message, error) {
 	return found, err
 }
 
+// removesMany is false for a filter that picks too few messages for the cost of
+// removing them to matter.
+func (f Filter) removesMany() bool { return f.Limit <= 0 || f.Limit > 100 }
+
 // reading is one pass over the queue.
 type reading struct {
 	Report
@@ -87,8 +91,9 @@ type reading struct {
 	browser broker.Browser
 }
 
-func (q Queue) read(ctx context.Context, newcomer func(broker.Envelope) bool, work func(*reading) error) (report Report, err error) {
-	browser, err := q.Broker.Browse(ctx, q.Name, broker.BrowseConfig{Force: q.Force, Shared: q.Shared, Newcomer: newcomer})
+func (q Queue) read(ctx context.Context, config broker.BrowseConfig, work func(*reading) error) (report Report, err error) {
+	config.Force, config.Shared = q.Force, q.Shared
+	browser, err := q.Broker.Browse(ctx, q.Name, config)
 	if err != nil {
 		return Report{}, err
 	}

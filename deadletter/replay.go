@@ -45,7 +45,7 @@ func (q Queue) Replay(ctx context.Context, f Filter, config ReplayConfig) (Repor
 		size = max(1, int(min(config.Rate/batchesPerSecond, batchMessages)))
 		p.limiter = rate.NewLimiter(rate.Limit(config.Rate), size)
 	}
-	return q.read(ctx, p.failedAgain, func(r *reading) error {
+	return q.read(ctx, broker.BrowseConfig{Newcomer: p.failedAgain, Removing: !config.DryRun && f.removesMany()}, func(r *reading) error {
 		p.reading = r
 		err := r.inBatches(ctx, f, size, func(messages []Message) error { return p.flush(ctx, messages) })
 		return errors.Join(err, p.problems.err(r.Failed, "left parked"))

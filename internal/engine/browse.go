@@ -44,7 +44,7 @@ func (e *Engine) Browse(ctx context.Context, queue string, config broker.BrowseC
 	if state.Consumers > 0 && !config.Shared {
 		return nil, busy(queue)
 	}
-	b := &browser{engine: e, queue: queue, total: state.Ready, others: state.Consumers, newcomer: config.Newcomer}
+	b := &browser{engine: e, queue: queue, total: state.Ready, others: state.Consumers, newcomer: config.Newcomer, removing: config.Removing}
 	if b.total == 0 {
 		return b, nil
 	}

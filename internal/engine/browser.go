@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,6 +26,13 @@ const (
 	// deliveryBytes is about what a buffered delivery takes besides its body.
 	deliveryBytes = 2 << 10
 
+	// For each ack, RabbitMQ walks through all that the channel holds. So a browser
+	// that removes gives each window a channel, and keeps the windows small.
+	removingWindow = 1000
+	maxChannels    = 512
+	// A receipt is a channel's index above so many bits of a delivery's tag.
+	tagBits = 48
+
 	// After quiet with no delivery, a browser asks whether any is left. It gives up
 	// after two such answers of no, or after stalled.
 	quiet   = 3 * time.Second
@@ -35,13 +43,19 @@ type browser struct {
 	engine   *Engine
 	queue    string
 	newcomer func(broker.Envelope) bool
+	removing bool
 	// others is the number of consumers that the queue had already.
 	total, others int
 
 	// channel is nil if the queue was empty.
 	channel transport.Channel
+	// earlier are the channels of past windows, which hold their messages still.
+	earlier []transport.Channel
+	// removals wait for the end of their window.
+	removals []uint64
 	// draining has been cancelled, and its deliveries come before those of stream.
 	stream, draining       transport.Stream
+	drainingChannel        int
 	windows, window, taken int
 
 	read, bytes, removed int
@@ -105,6 +119,7 @@ func withoutLooks(e broker.Envelope) broker.Envelope {
 	return e
 }
 
+// fetch puts the receipt in the delivery's Tag.
 func (b *browser) fetch(ctx context.Context) (transport.Delivery, error) {
 	if b.draining == nil && b.taken == b.window {
 		if err := b.nextWindow(ctx); err != nil {
@@ -113,6 +128,7 @@ func (b *browser) fetch(ctx context.Context) (transport.Delivery, error) {
 	}
 	if b.draining != nil {
 		if d, err := b.await(ctx, b.draining); !errors.Is(err, io.EOF) {
+			d.Tag |= uint64(b.drainingChannel) << tagBits
 			return d, err
 		}
 		b.draining = nil
@@ -121,6 +137,7 @@ func (b *browser) fetch(ctx context.Context) (transport.Delivery, error) {
 	if err == nil {
 		b.taken++
 	}
+	d.Tag |= uint64(len(b.earlier)) << tagBits
 	return d, err
 }
 
@@ -129,12 +146,28 @@ func (b *browser) fetch(ctx context.Context) (transport.Delivery, error) {
 func (b *browser) nextWindow(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stalled)
 	defer cancel()
+	// What a lost channel held is back in the queue, and would be read twice.
+	if err := b.lost(); err != nil {
+		return err
+	}
 	if err := b.stream.Cancel(ctx); err != nil {
 		return err
 	}
 	affordable := windowBytes / max(b.bytes/max(b.read, 1), deliveryBytes)
 	left := b.total - b.read
 	share := 1 + left/max(1, maxWindows-b.windows)
+	if b.removing {
+		affordable, share = min(affordable, removingWindow), 1+b.total/maxChannels
+	}
+	b.ackRemovals()
+	b.drainingChannel = len(b.earlier)
+	if b.removing && b.windows > 1 {
+		next, err := b.engine.transport.Open(ctx)
+		if err != nil {
+			return err
+		}
+		b.earlier, b.channel = append(b.earlier, b.channel), next
+	}
 	b.windows, b.window, b.taken = b.windows+1, min(max(affordable, share), maxWindow, left), 0
 	next, err := b.channel.Consume(ctx, b.queue, b.window)
 	if err == nil {
@@ -152,7 +185,7 @@ func (b *browser) await(ctx context.Context, stream transport.Stream) (transport
 		switch {
 		case err == nil || errors.Is(err, io.EOF):
 			return d, err
-		case b.channel.Context().Err() != nil:
+		case b.lost() != nil:
 			return d, b.lost()
 		case ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded):
 			return d, err
@@ -169,9 +202,13 @@ func (b *browser) await(ctx context.Context, stream transport.Stream) (transport
 	return transport.Delivery{}, fmt.Errorf("the broker delivered nothing for %v", stalled)
 }
 
+// lost is nil while every channel is open.
 func (b *browser) lost() error {
 	cause := context.Cause(b.channel.Context())
-	if errors.Is(cause, broker.ErrUnavailable) {
+	for _, c := range b.earlier {
+		cause = cmp.Or(cause, context.Cause(c.Context()))
+	}
+	if cause == nil || errors.Is(cause, broker.ErrUnavailable) {
 		return cause
 	}
 	return fmt.Errorf("%w: it took the messages back: %w", broker.ErrUnavailable, cause)

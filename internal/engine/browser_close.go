@@ -10,11 +10,27 @@ import (
 
 func (b *browser) Remove(receipt uint64) {
 	b.removed++
-	b.channel.Ack(receipt)
+	switch i, tag := int(receipt>>tagBits), receipt&(1<<tagBits-1); {
+	case i < len(b.earlier):
+		b.earlier[i].Ack(tag)
+	case b.removing && b.window-b.taken < b.total-b.read:
+		// An ack now would bring more deliveries, and the queue puts those that
+		// cross the consumer's cancellation out of order.
+		b.removals = append(b.removals, tag)
+	default:
+		b.channel.Ack(tag)
+	}
 }
 
-// Close leaves the last consumer to end with the channel. Cancelled earlier, it
-// would let a second reader find the queue both free and empty.
+func (b *browser) ackRemovals() {
+	for _, tag := range b.removals {
+		b.channel.Ack(tag)
+	}
+	b.removals = nil
+}
+
+// Close leaves the last consumer to end with the channel, if that is the only one.
+// Cancelled earlier, it would let a second reader find the queue both free and empty.
 func (b *browser) Close(ctx context.Context) error {
 	if b.channel == nil {
 		return nil
@@ -28,15 +44,20 @@ func (b *browser) Close(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), b.engine.config.PublishTimeout)
 	defer cancel()
-	var err error
-	if b.channel.Context().Err() != nil {
-		err = b.lost()
+	err := b.lost()
+	if len(b.earlier) > 0 {
+		// Or it would be given what the earlier channels hand back.
+		_ = b.stream.Cancel(ctx) // A failure ends the channel, which does as well.
+	}
+	b.ackRemovals()
+	for _, c := range b.earlier {
+		err = errors.Join(err, c.Close(ctx))
 	}
 	if err = errors.Join(err, b.channel.Close(ctx)); err == nil {
 		// So that the caller's next reading does not meet this one.
 		_, _ = b.engine.awaitConsumers(ctx, b.queue, b.others, closeTimeout)
 	}
-	b.channel, b.read = nil, b.total
+	b.channel, b.earlier, b.read = nil, nil, b.total
 	if err != nil && b.removed > 0 {
 		return fmt.Errorf("%w: some of the %d messages that were removed may be back in queue %q: %w", broker.ErrIncomplete, b.removed, b.queue, err)
 	}

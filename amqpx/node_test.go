@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
+	"errors"
 	"net"
 	"net/url"
 	"os"
@@ -18,6 +19,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/backstop/backstop/broker"
+	"github.com/backstop/backstop/internal/plan"
 	"github.com/backstop/backstop/internal/servers"
 	"github.com/backstop/backstop/internal/testenv"
 	"github.com/backstop/backstop/internal/transport"
@@ -45,6 +47,23 @@ func TestPrivateNode(t *testing.T) {
 	t.Run("BodyPastTheConfiguredLimitFailsAlone", func(t *testing.T) { testSizeLimit(t, testenv.RabbitMQOn(t, node)) })
 	t.Run("ConsumerTimeoutIsNamed", func(t *testing.T) { testConsumerTimeout(t, testenv.RabbitMQOn(t, node)) })
 	t.Run("AlarmStopsOnlyPublishing", func(t *testing.T) { testAlarm(t, node) })
+	t.Run("NewQueueSurvivesAKill", func(t *testing.T) { testKillAfterDeclare(t, node) })
+}
+
+func testKillAfterDeclare(t *testing.T, node *servers.RabbitMQ) {
+	url := testenv.RabbitMQOn(t, node).URL
+	// The queue that is created last is the one at risk.
+	topology := broker.Topology{Queues: []broker.Queue{{Name: "work", DeadLetter: broker.DeadLetter{Type: broker.Classic}}}}
+	b := mustDial(t, Config{URL: url, Topology: topology})
+	must(t, b.Publish("work", note("confirmed")))
+	must(t, node.Kill())
+	must(t, node.Start(t.Context()))
+	if d := newPeer(t, url).take("work"); string(d.Body) != "confirmed" {
+		t.Errorf("the queue held %q", d.Body)
+	}
+	if _, err := b.Inspect(patient(t), "work"+plan.FlushSuffix); !errors.Is(err, broker.ErrNotFound) {
+		t.Errorf("the scratch queue was left behind: %v", err)
+	}
 }
 
 // issue writes name.pem and name.key, signed by the authority or by themselves.

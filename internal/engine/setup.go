@@ -71,11 +71,23 @@ func (e *Engine) setUp(ctx context.Context, o plan.Objects, r rigour) error {
 			return errors.Join(append(errs, ctx.Err())...)
 		}
 	}
+	flusher, flushes := e.transport.(transport.Flusher)
+	var newest string
 	for _, q := range o.Queues {
+		isNew := flushes && q.Mode == broker.Declare && q.IsQuorum() && !e.exists(ctx, q.Name)
 		if !try(queueNamed(q.Name), q.Mode,
 			func() error { _, err := e.transport.InspectQueue(ctx, q.Name); return err },
 			func() error { return e.transport.DeclareQueue(ctx, q) }) {
 			return errors.Join(append(errs, ctx.Err())...)
+		}
+		if isNew && !failed[queueNamed(q.Name)] {
+			newest = q.Name
+		}
+	}
+	// Before the bindings, so that no message reaches a queue that may be forgotten.
+	if newest != "" {
+		if err := flusher.Flush(ctx, newest); err != nil {
+			return errors.Join(append(errs, explain(queueNamed(newest), broker.Declare, err))...)
 		}
 	}
 	for _, b := range o.Bindings {
@@ -87,6 +99,11 @@ func (e *Engine) setUp(ctx context.Context, o plan.Objects, r rigour) error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+func (e *Engine) exists(ctx context.Context, queue string) bool {
+	_, err := e.transport.InspectQueue(ctx, queue)
+	return err == nil
 }
 
 func exchangeNamed(name string) string { return fmt.Sprintf("exchange %q", name) }

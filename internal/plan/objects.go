@@ -23,6 +23,13 @@ type Queue struct {
 	Mode      broker.Mode
 }
 
+// FlushSuffix follows a new quorum queue's name in that of an empty queue which is
+// created and deleted to make the broker record the first.
+const FlushSuffix = ".backstop-flush"
+
+// IsQuorum reports whether the queue's arguments make it a quorum queue.
+func (q Queue) IsQuorum() bool { return q.Arguments["x-queue-type"] == string(broker.Quorum) }
+
 // Binding routes from an exchange to a queue.
 type Binding struct {
 	Exchange, Queue, Key string

@@ -55,12 +55,13 @@ func Least(p *plan.Plan, publishesTo []string) Permissions {
 	for _, exchange := range publishesTo {
 		write[exchange] = true
 	}
-	return Permissions{configure.pattern(p), write.pattern(p), read.pattern(p)}
+	flush := "(" + regexp.QuoteMeta(plan.FlushSuffix) + ")?"
+	return Permissions{configure.pattern(p, flush), write.pattern(p, ""), read.pattern(p, "")}
 }
 
-// pattern matches these names and no others. It folds each ladder into one
-// term, so that a person can still review it.
-func (n names) pattern(p *plan.Plan) string {
+// pattern matches these names, followed by the pattern tail, and no others. It folds
+// each ladder into one term, so that a person can still review it.
+func (n names) pattern(p *plan.Plan, tail string) string {
 	var ladders []string
 	for _, w := range p.Works() {
 		var steps []string
@@ -81,5 +82,5 @@ func (n names) pattern(p *plan.Plan) string {
 	if terms = append(terms, ladders...); terms == nil {
 		return "^$"
 	}
-	return "^(" + strings.Join(terms, "|") + ")$"
+	return "^(" + strings.Join(terms, "|") + ")" + tail + "$"
 }

@@ -98,3 +98,10 @@ type ReadChecker interface {
 	// CanConsume finds that out without delivering anything.
 	CanConsume(ctx context.Context, queue string) error
 }
+
+// Flusher is a [Transport] whose broker can forget a quorum queue that it has only
+// just created, and the confirmed messages in it.
+type Flusher interface {
+	// Flush returns once the queue, and all created before it, would survive a crash.
+	Flush(ctx context.Context, queue string) error
+}

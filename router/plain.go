@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -26,7 +28,14 @@ type plainConsumer struct {
 
 	limit, unsettled atomic.Int64
 	changed          chan struct{}
+
+	mu sync.Mutex
+	// acked has the ends of the contexts of the messages that were acked last.
+	acked []<-chan struct{}
 }
+
+// ackGrace is how long a subscriber gets to pass the last acks on to its broker.
+const ackGrace = time.Second
 
 func subscribe(r *runner, s *scope.Scope) (broker.Consumer, error) {
 	ctx, cancel := context.WithCancel(r.handling)
@@ -101,9 +110,30 @@ func (c *plainConsumer) wake() {
 	}
 }
 
-func (c *plainConsumer) Close(context.Context) error {
-	c.cancel()
+// Close waits for the acks, which subscribers send after Ack has returned and give
+// up when the subscription ends. They cancel a message's context once it is sent.
+func (c *plainConsumer) Close(ctx context.Context) error {
+	defer c.cancel()
+	ctx, cancel := context.WithTimeout(ctx, ackGrace)
+	defer cancel()
+	c.mu.Lock()
+	acked := c.acked
+	c.mu.Unlock()
+	for _, sent := range acked {
+		select {
+		case <-sent:
+		case <-ctx.Done():
+		}
+	}
 	return nil
+}
+
+func (c *plainConsumer) noteAck(original *message.Message) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if sent := original.Context().Done(); sent != nil {
+		c.acked = append(c.acked[max(len(c.acked)-c.route.Prefetch, 0):], sent)
+	}
 }
 
 type plainReceived struct {
@@ -113,9 +143,13 @@ type plainReceived struct {
 }
 
 func (r *plainReceived) Message() *message.Message { return r.message }
-func (r *plainReceived) Ack()                      { r.settle(r.original.Ack) }
 func (r *plainReceived) Nack()                     { r.settle(r.original.Nack) }
 func (r *plainReceived) Return()                   { r.settle(r.original.Nack) }
+
+func (r *plainReceived) Ack() {
+	r.consumer.noteAck(r.original)
+	r.settle(r.original.Ack)
+}
 
 func (r *plainReceived) Run(attempt func()) bool {
 	attempt()

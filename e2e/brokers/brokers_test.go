@@ -38,9 +38,6 @@ type pubSub struct {
 
 	// serial is set if the subscriber holds each message back until the last is settled.
 	serial bool
-	// lateAck is set if the subscriber sends an ack after Ack has returned, and
-	// gives it up when the subscription ends.
-	lateAck bool
 	// unacknowledged counts the orders that the broker would deliver again. It is
 	// nil where nothing outlives a subscription.
 	unacknowledged func() int
@@ -97,7 +94,7 @@ func onRedisStreams(t *testing.T) pubSub {
 	must(t, err)
 	t.Cleanup(func() { subscriber.Close() }) // It closes the client.
 	return pubSub{
-		Publisher: publisher, Subscriber: subscriber, prefix: keys.Prefix, serial: true, lateAck: true,
+		Publisher: publisher, Subscriber: subscriber, prefix: keys.Prefix, serial: true,
 		poison: middleware.Poison{Publisher: publisher, Topic: keys.Prefix + failed},
 		unacknowledged: func() int {
 			pending, err := client.XPending(t.Context(), keys.Prefix+orders, group).Result()

@@ -101,7 +101,7 @@ func TestADrainFinishesPublishesAndAcknowledges(t *testing.T) {
 		if m := s.watch(charges)(); string(m.Payload) != `{"Order":"A","Attempt":1}` {
 			t.Errorf("published %s", m.Payload)
 		}
-		if p.unacknowledged != nil && !p.lateAck && p.unacknowledged() != 0 {
+		if p.unacknowledged != nil && p.unacknowledged() != 0 {
 			t.Error("the broker never got the acknowledgement")
 		}
 	})

@@ -125,7 +125,7 @@ func (s shop) stop() {
 // All of main.go is wiring. The count leaves out blank lines, comments and what
 // comes before func main.
 func TestTheWiringDoesNotGrow(t *testing.T) {
-	const most = 27
+	const most = 26
 	source, err := os.ReadFile("testdata/shop/main.go")
 	must(t, err)
 	_, wiring, found := strings.Cut(string(source), "\nfunc main")

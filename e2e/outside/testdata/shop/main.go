@@ -33,8 +33,7 @@ func main() {
 
 	keys := redisstore.New(redis.NewClient(&redis.Options{Addr: os.Getenv("REDIS_ADDR")}))
 	r := router.New(router.Config{})
-	r.Use(middleware.Tracing{}, middleware.Poison{}, middleware.Retry{}, middleware.Idempotency{Store: keys})
-	r.Use(router.MiddlewareFunc(audit))
+	r.Use(middleware.Tracing{}, middleware.Poison{}, middleware.Retry{}, middleware.Idempotency{Store: keys}, router.MiddlewareFunc(audit))
 	r.Add(router.Route{
 		Subscriber: b, Topic: "billing", Handler: router.Transform(charge),
 		Publisher: b.Exchange("orders"), PublishTopic: "order.charged",

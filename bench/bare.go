@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	barePrefetch = 256
+	barePrefetch = 512 // as Backstop's is by default
 	bareWindow   = 1000
 )
 

@@ -23,11 +23,13 @@ type Route struct {
 	// a [Batch].
 	Workers int
 	// Prefetch is how many messages the route holds at once, running ones
-	// included. Default: four for each that can run, or 2,000 with OrderBy.
+	// included. Default: eight for each that can run, or 2,000 with OrderBy.
 	Prefetch int
 
 	// Publisher sends the follow-up messages of [Transform], [Emit] and [Raw].
-	// A message is acknowledged only when its follow-ups have been published.
+	// A message is acknowledged only when its follow-ups have been published. A
+	// failed publish is repeated, unless its error has a method Final that
+	// returns true: then the attempt fails with that error.
 	Publisher message.Publisher
 	// PublishTopic is where the handler's results go: on an exchange, the
 	// routing key.
@@ -58,7 +60,7 @@ func (r Route) withDefaults() Route {
 		r.Workers = cmp.Or(r.Workers, 1)
 	}
 	r.Workers = cmp.Or(r.Workers, defaultWorkers)
-	prefetch := max(4*r.concurrency(), 16)
+	prefetch := max(8*r.concurrency(), 16)
 	if r.OrderBy != nil {
 		prefetch = max(prefetch, orderedPrefetch)
 	}

@@ -3,6 +3,7 @@ package deadletter_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/backstop/backstop/broker"
 	"github.com/backstop/backstop/deadletter"
+	"github.com/backstop/backstop/internal/golden"
 	"github.com/backstop/backstop/internal/wire"
 )
 
@@ -43,6 +45,24 @@ func (s scene) handle(decide func(*message.Message, broker.Delivery) broker.Verd
 }
 
 var park = broker.Verdict{Action: broker.Park, Reason: broker.Permanent, Err: errors.New("declined")}
+
+func TestReplayedCopyKeepsItsFormat(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := inMemory(t, orders(broker.DeadLetter{}))
+		s.put(order(1))
+		_, err := s.Replay(t.Context(), deadletter.Filter{}, asTheyAre)
+		must(t, err)
+		var lines []string
+		for name, value := range s.messages(work)[0].Headers {
+			if name == "x-failure-replay-id" {
+				value = strings.Repeat("?", len(wire.Text(value)))
+			}
+			lines = append(lines, fmt.Sprintf("%s %T %[2]v\n", name, value))
+		}
+		slices.Sort(lines)
+		golden.Check(t, "replayed", strings.Join(lines, ""))
+	})
+}
 
 func TestReplayedMessageReachesItsHandlerAsNew(t *testing.T) {
 	onBoth(t, broker.DeadLetter{}, func(t *testing.T, s scene) {

@@ -25,10 +25,10 @@ func (r *Router) currentPhase() phase {
 	return r.phase
 }
 
-// Health serves two checks, under any prefix. A path that ends in /readyz answers
+// HealthHandler serves two checks, under any prefix. A path that ends in /readyz answers
 // 503 with the reasons while [Router.Ready] has any. One that ends in /livez
 // fails only once Run has returned, since a restart mends no outage or pause.
-func (r *Router) Health() http.Handler {
+func (r *Router) HealthHandler() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		var err error
 		switch path.Base(req.URL.Path) {

@@ -58,6 +58,24 @@ func TestFollowUpIDsAreStable(t *testing.T) {
 	})
 }
 
+func TestAMiddlewaresFollowUpHasAStableID(t *testing.T) {
+	announce := router.MiddlewareFunc(func(next message.HandlerFunc) message.HandlerFunc {
+		return func(m *message.Message) ([]*message.Message, error) {
+			_, err := next(m)
+			return []*message.Message{message.NewMessage("", nil)}, err
+		}
+	})
+	inMemory(t, func(t *testing.T, h *harness) {
+		h.Start(newRouter(h, router.Route{
+			Middleware: []router.Middleware{announce},
+			Handler:    router.Consume(func(context.Context, string) error { return nil }),
+		}))
+		send(h, "A")
+		h.Wait()
+		golden.Check(t, "middleware-follow-up-id", events(h, brokertest.Published)[0].ID+"\n")
+	})
+}
+
 func TestNothingIsPublishedForAFailureOrANilResult(t *testing.T) {
 	inMemory(t, func(_ *testing.T, h *harness) {
 		h.Start(newRouter(h, router.Route{Handler: router.Transform(func(ctx context.Context, id string) (*string, error) {

@@ -163,7 +163,7 @@ func TestAPausedRouteWaitsAndStaysAlive(t *testing.T) {
 				check := func(path string, code int, text string) {
 					t.Helper()
 					w := httptest.NewRecorder()
-					r.Health().ServeHTTP(w, httptest.NewRequest(http.MethodGet, path, nil))
+					r.HealthHandler().ServeHTTP(w, httptest.NewRequest(http.MethodGet, path, nil))
 					if w.Code != code || !strings.Contains(w.Body.String(), text) {
 						t.Errorf("%s answered %d %q, want %d %q", path, w.Code, w.Body, code, text)
 					}

@@ -96,7 +96,7 @@ func runShop(ctx context.Context, c shopConfig) error {
 	r.Add(route)
 
 	mux := http.NewServeMux()
-	mux.Handle("/", r.Health())
+	mux.Handle("/", r.HealthHandler())
 	mux.Handle("/usage", watchUsage())
 	mux.HandleFunc("/stacks", func(w http.ResponseWriter, _ *http.Request) { _ = pprof.Lookup("goroutine").WriteTo(w, 1) })
 	mux.HandleFunc("/pause", func(http.ResponseWriter, *http.Request) { _ = r.Pause("charge") })

@@ -77,7 +77,7 @@ func run(o options) error {
 func serve(ctx context.Context, o options) error {
 	r := router.New(router.Config{})
 	if o.metrics != "" {
-		server, err := serveMetrics(o.metrics, r.Health())
+		server, err := serveMetrics(o.metrics, r.HealthHandler())
 		if err != nil {
 			return err
 		}

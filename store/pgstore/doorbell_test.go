@@ -1,0 +1,12 @@
+package pgstore
+
+import (
+	"testing"
+
+	"github.com/backstop/backstop/internal/golden"
+)
+
+// Instances of different releases wake each other's relays through it.
+func TestTheRelaysChannelNeverChanges(t *testing.T) {
+	golden.Check(t, "channel", newDoorbell("orders").channel+"\n")
+}

@@ -24,13 +24,13 @@ func (g *guard) run(c call, l *lease) ([]*message.Message, error) {
 	// Backstop's router publishes a handler's messages inside the stack, so there
 	// out can only come from a middleware.
 	awaitsPublish := c.inStockRouter() || len(out) > 0 && scope.From(c.ctx).Ours
-	if err == nil && awaitsPublish && len(out) > 0 && l.claim.Transactional() {
+	if err == nil && awaitsPublish && len(out) > 0 && g.config.Store.Transactional() {
 		err = router.Permanent(errLateFollowUp)
 	}
 	switch {
 	case err != nil:
 		return nil, g.fail(c, l, err)
-	case l.claim.Transactional():
+	case g.config.Store.Transactional():
 		if err := g.commit(c, l); err != nil {
 			return nil, err
 		}
@@ -45,7 +45,7 @@ func (g *guard) run(c call, l *lease) ([]*message.Message, error) {
 // fail releases the claim, and spends no attempt if the store is to blame.
 func (g *guard) fail(c call, l *lease, err error) error {
 	lost := l.stop()
-	if releaseErr := l.claim.Release(g.deadline.with(c.ctx)); releaseErr != nil && l.claim.Transactional() {
+	if releaseErr := l.claim.Release(g.deadline.with(c.ctx)); releaseErr != nil && g.config.Store.Transactional() {
 		return g.outage(c, fmt.Errorf("%w, which failed the handler: %w", releaseErr, err))
 	}
 	if lost != nil && !c.ended() {

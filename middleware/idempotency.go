@@ -54,6 +54,10 @@ type Idempotency struct {
 var errNoScope = errors.New("middleware.Idempotency needs a Scope on a plain subscriber, where other consumers " +
 	`of the topic would take each other's messages for duplicates: name this one, as in "billing.charge"`)
 
+var errBatchOfTransactions = errors.New("middleware.Idempotency cannot guard a router.Batch with a transactional store: " +
+	"each message would hold a transaction of its own, and two that write one row would wait for each other for ever; " +
+	"use router.Consume, or another store and writes that are safe to repeat")
+
 // Middleware implements [router.Middleware].
 func (i Idempotency) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	if err := i.validate(); err != nil {
@@ -66,13 +70,17 @@ func (i Idempotency) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	return handler(g.handle)
 }
 
-// Check reports bad fields, a wrong place in the stack and a missing Scope.
+// Check reports bad fields, a wrong place in the stack, a missing Scope, and a
+// transactional Store for a batch.
 func (i Idempotency) Check(s router.Setup) error {
-	var ambiguous error
+	var ambiguous, batched error
 	if !s.CanPark && i.Scope == "" {
 		ambiguous = errNoScope
 	}
-	return check(i, s, i.validate(), ambiguous)
+	if s.Batch && i.Store != nil && i.Store.Transactional() {
+		batched = errBatchOfTransactions
+	}
+	return check(i, s, i.validate(), ambiguous, batched)
 }
 
 func (i Idempotency) validate() error {

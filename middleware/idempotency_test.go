@@ -47,7 +47,7 @@ func (s *faultyStore) Claim(ctx context.Context, key store.Key, terms store.Term
 	return faultyClaim{claim, s}, err
 }
 
-func (c faultyClaim) Transactional() bool { return c.store.transactional }
+func (s *faultyStore) Transactional() bool { return s.transactional }
 
 func (c faultyClaim) Renew(ctx context.Context) error {
 	if err := ask(c.store.renew); err != nil {
@@ -350,5 +350,15 @@ func TestSharedStoreNeedsAScopeOnAPlainSubscriber(t *testing.T) {
 	_, err := middleware.Idempotency{Store: &faultyStore{}}.Middleware(followUp)(message.NewMessage("A", nil))
 	if router.VerdictOf(err).Action != broker.Postpone || !strings.Contains(err.Error(), "needs a Scope") {
 		t.Errorf("error %v", err)
+	}
+}
+
+func TestBatchRefusesATransactionalStore(t *testing.T) {
+	for _, transactional := range []bool{false, true} {
+		i := middleware.Idempotency{Store: &faultyStore{transactional: transactional}}
+		err := i.Check(router.Setup{Stack: []router.Middleware{i}, CanPark: true, Batch: true})
+		if refused := err != nil && strings.Contains(err.Error(), "router.Batch"); refused != transactional {
+			t.Errorf("transactional %t: %v", transactional, err)
+		}
 	}
 }

@@ -20,7 +20,7 @@ type Item[T any] struct {
 	err  error
 }
 
-// Context is the message's own, for [Delivery], [Emit], its span and its transaction.
+// Context is the message's own, for [Delivery], [Emit] and its span.
 func (i *Item[T]) Context() context.Context { return i.call }
 
 // Fail makes err the result of this message alone.

@@ -27,6 +27,9 @@ type mark struct {
 // NewMemory returns an empty store.
 func NewMemory() *Memory { return &Memory{} }
 
+// Transactional is false.
+func (*Memory) Transactional() bool { return false }
+
 // Claim implements [Store].
 func (m *Memory) Claim(ctx context.Context, key Key, terms Terms) (Claim, error) {
 	if err := ctx.Err(); err != nil {
@@ -75,8 +78,6 @@ type memoryClaim struct {
 }
 
 func (c *memoryClaim) Context(parent context.Context) context.Context { return parent }
-
-func (c *memoryClaim) Transactional() bool { return false }
 
 func (c *memoryClaim) Renew(context.Context) error {
 	c.store.mu.Lock()

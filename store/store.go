@@ -33,6 +33,11 @@ type Store interface {
 	// ErrRunning or ErrUnavailable. It never waits for another owner, but may
 	// wait for a free connection. The claim outlives ctx.
 	Claim(ctx context.Context, key Key, terms Terms) (Claim, error)
+
+	// Transactional reports whether the handler's effects are committed by a
+	// claim's Complete and undone by its Release. If so, Complete must succeed
+	// before the message is acknowledged.
+	Transactional() bool
 }
 
 // Claim is the right to handle one message. Its owner must end it with
@@ -42,18 +47,13 @@ type Claim interface {
 	// added if there is one.
 	Context(parent context.Context) context.Context
 
-	// Transactional reports whether the handler's effects are committed by
-	// Complete and undone by Release. If so, Complete must succeed before the
-	// message is acknowledged.
-	Transactional() bool
-
 	// Renew starts the lease afresh. It may be called from another goroutine
 	// while the handler runs. After ErrLost, stop the handler. After
 	// ErrUnavailable, the lease holds until it runs out.
 	Renew(ctx context.Context) error
 
 	// Complete marks the key as done, and is safe to repeat. What an error
-	// means depends on Transactional:
+	// means depends on [Store.Transactional]:
 	//
 	//   - Transactional, ErrUnavailable: the commit was rolled back or its
 	//     outcome is unknown. Postpone the message and spend no attempt; the

@@ -19,7 +19,7 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 func TestMemoryKeepsTheContract(t *testing.T) {
-	storetest.Run(t, store.NewMemory(), storetest.Config{})
+	storetest.Run(t, store.NewMemory())
 }
 
 func TestDefaultTermsAreTenSecondsAndADay(t *testing.T) {

@@ -38,8 +38,6 @@ func (c *claim) Context(parent context.Context) context.Context {
 	return WithTx(parent, handlerTx{Tx: c.tx, claim: c})
 }
 
-func (c *claim) Transactional() bool { return true }
-
 // Renew sends nothing: the connection is the handler's, and is itself the lease.
 func (c *claim) Renew(context.Context) error {
 	if c.ended.Load() {

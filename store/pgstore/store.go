@@ -49,6 +49,9 @@ func NewWithConfig(pool *pgxpool.Pool, config Config) *Store {
 	}
 }
 
+// Transactional is true.
+func (*Store) Transactional() bool { return true }
+
 // Claim implements [store.Store]. It waits for a free connection. The claim
 // lasts as long as its transaction, and retention counts from the claim.
 func (s *Store) Claim(ctx context.Context, key store.Key, terms store.Terms) (store.Claim, error) {

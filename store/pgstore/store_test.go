@@ -23,7 +23,7 @@ func TestStoreKeepsTheContract(t *testing.T) {
 		t.Run(string(level), func(t *testing.T) {
 			db := migrated(t, testenv.Postgres(t), 16)
 			s := pgstore.NewWithConfig(db.Pool, pgstore.Config{IsoLevel: level})
-			storetest.Run(t, s, storetest.Config{Transactional: true})
+			storetest.Run(t, s)
 		})
 	}
 }
@@ -42,7 +42,7 @@ func TestStoreWorksWithoutPreparedStatements(t *testing.T) {
 			db.enqueue("", "\x00'\xff", "bad")
 			db.awaitCount("backstop_outbox WHERE attempts > 0", 1)
 			broker.await(t, 1)
-			storetest.Run(t, pgstore.New(db.Pool), storetest.Config{Transactional: true})
+			storetest.Run(t, pgstore.New(db.Pool))
 		})
 	}
 }

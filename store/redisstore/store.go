@@ -61,6 +61,9 @@ func NewWithConfig(client redis.UniversalClient, config Config) *Store {
 	}
 }
 
+// Transactional is false.
+func (*Store) Transactional() bool { return false }
+
 // Claim implements [store.Store].
 func (s *Store) Claim(ctx context.Context, key store.Key, terms store.Terms) (store.Claim, error) {
 	c := &claim{
@@ -82,8 +85,6 @@ type claim struct {
 }
 
 func (c *claim) Context(parent context.Context) context.Context { return parent }
-
-func (c *claim) Transactional() bool { return false }
 
 func (c *claim) Renew(ctx context.Context) error { return c.send(ctx, verbRenew, c.terms.Lease) }
 

@@ -101,7 +101,7 @@ func (before pipelines) ProcessPipelineHook(next redis.ProcessPipelineHook) redi
 
 func TestOneServerKeepsTheContract(t *testing.T) {
 	eachVersion(t, func(t *testing.T, config servers.RedisConfig) {
-		storetest.Run(t, redisstore.New(dial(t, testenv.StartRedis(t, config).Addr)), storetest.Config{})
+		storetest.Run(t, redisstore.New(dial(t, testenv.StartRedis(t, config).Addr)))
 	})
 }
 
@@ -110,7 +110,7 @@ func TestClusterKeepsTheContract(t *testing.T) {
 		cluster := testenv.StartRedisCluster(t, config)
 		s := redisstore.New(closing(t, redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs()})))
 		spreadsOver(t, s, cluster.Addrs())
-		storetest.Run(t, s, storetest.Config{})
+		storetest.Run(t, s)
 	})
 }
 
@@ -119,7 +119,7 @@ func TestRingKeepsTheContract(t *testing.T) {
 	a, b := testenv.StartRedis(t, servers.RedisConfig{}).Addr, testenv.StartRedis(t, servers.RedisConfig{}).Addr
 	s := redisstore.New(closing(t, redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": a, "b": b}})))
 	spreadsOver(t, s, []string{a, b})
-	storetest.Run(t, s, storetest.Config{})
+	storetest.Run(t, s)
 }
 
 func spreadsOver(t *testing.T, s store.Store, addrs []string) {
@@ -194,6 +194,6 @@ func TestDocumentedRightsAreEnough(t *testing.T) {
 		want(t, dial(t, addr).Do(t.Context(), "acl", "setuser", "app", "on", ">secret", "~backstop:*",
 			"+eval", "+evalsha", "+get", "+set", "+pexpire", "+del").Err(), nil)
 		client := closing(t, redis.NewClient(&redis.Options{Addr: addr, Username: "app", Password: "secret"}))
-		storetest.Run(t, redisstore.New(client), storetest.Config{})
+		storetest.Run(t, redisstore.New(client))
 	})
 }

@@ -10,6 +10,6 @@ import (
 func ExampleRun() {
 	// In your store's tests, as func TestContract(t *testing.T):
 	_ = func(t *testing.T) {
-		storetest.Run(t, store.NewMemory(), storetest.Config{})
+		storetest.Run(t, store.NewMemory())
 	}
 }

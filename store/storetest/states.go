@@ -12,9 +12,6 @@ import (
 
 func completedKeyIsDone(f fixture) {
 	c := f.claim()
-	if c.Transactional() != f.config.Transactional {
-		f.Errorf("Transactional() = %t, but the Config says otherwise", c.Transactional())
-	}
 	f.want("Complete", c.Complete(f.Context()), nil)
 	f.want("a duplicate", f.state(), store.ErrDone)
 	f.want("Complete again", c.Complete(f.Context()), nil)

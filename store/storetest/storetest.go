@@ -10,22 +10,15 @@ import (
 	"github.com/backstop/backstop/store"
 )
 
-// Config says what kind of store is under test.
-type Config struct {
-	// Transactional is for a store whose claims last as long as a transaction
-	// rather than a lease. Default: false.
-	Transactional bool
-}
-
 // Run checks s in parallel subtests, so release what s needs in t.Cleanup. The
 // store must allow two claims at a time for each subtest that runs at once.
 // It need not be empty: every subtest has a random scope.
-func Run(t *testing.T, s store.Store, config Config) {
+func Run(t *testing.T, s store.Store) {
 	t.Helper()
 	run := func(name string, promise func(fixture)) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			promise(fixture{T: t, store: s, config: config, key: store.Key{Scope: rand.Text(), ID: "A-1"}})
+			promise(fixture{T: t, store: s, key: store.Key{Scope: rand.Text(), ID: "A-1"}})
 		})
 	}
 	run("CompletedKeyIsDone", completedKeyIsDone)
@@ -39,7 +32,7 @@ func Run(t *testing.T, s store.Store, config Config) {
 	run("EndedContextClaimsNothing", endedContextClaimsNothing)
 	run("ClaimOutlivesItsContext", claimOutlivesItsContext)
 	run("HandlersContextFollowsItsParent", handlersContextFollowsItsParent)
-	if config.Transactional {
+	if s.Transactional() {
 		run("TransactionOutlivesTheLease", transactionOutlivesTheLease)
 		return
 	}
@@ -57,9 +50,8 @@ const (
 
 type fixture struct {
 	*testing.T
-	store  store.Store
-	config Config
-	key    store.Key
+	store store.Store
+	key   store.Key
 }
 
 func (f fixture) claim() store.Claim {

@@ -47,11 +47,12 @@ func TestPrivateNode(t *testing.T) {
 	t.Run("BodyPastTheConfiguredLimitFailsAlone", func(t *testing.T) { testSizeLimit(t, testenv.RabbitMQOn(t, node)) })
 	t.Run("ConsumerTimeoutIsNamed", func(t *testing.T) { testConsumerTimeout(t, testenv.RabbitMQOn(t, node)) })
 	t.Run("AlarmStopsOnlyPublishing", func(t *testing.T) { testAlarm(t, node) })
-	t.Run("NewQueueSurvivesAKill", func(t *testing.T) { testKillAfterDeclare(t, node) })
+	t.Run("NewQueueSurvivesAKill", func(t *testing.T) { testKillAfterDeclare(t, node, ".*") })
+	t.Run("NewQueueSurvivesAKillWithNoRightToFlush", func(t *testing.T) { testKillAfterDeclare(t, node, `^work(\.(dlx|failed))?$`) })
 }
 
-func testKillAfterDeclare(t *testing.T, node *servers.RabbitMQ) {
-	url := testenv.RabbitMQOn(t, node).URL
+func testKillAfterDeclare(t *testing.T, node *servers.RabbitMQ, mayConfigure string) {
+	url := testenv.RabbitMQOn(t, node).CreateUser(testenv.Permissions{Configure: mayConfigure, Write: ".*", Read: ".*"}).URL
 	// The queue that is created last is the one at risk.
 	topology := broker.Topology{Queues: []broker.Queue{{Name: "work", DeadLetter: broker.DeadLetter{Type: broker.Classic}}}}
 	b := mustDial(t, Config{URL: url, Topology: topology})
@@ -61,7 +62,7 @@ func testKillAfterDeclare(t *testing.T, node *servers.RabbitMQ) {
 	if d := newPeer(t, url).take("work"); string(d.Body) != "confirmed" {
 		t.Errorf("the queue held %q", d.Body)
 	}
-	if _, err := b.Inspect(patient(t), "work"+plan.FlushSuffix); !errors.Is(err, broker.ErrNotFound) {
+	if _, err := b.Inspect(patient(t), "work"+plan.FlushSuffix); !errors.Is(err, broker.ErrNotFound) && !errors.Is(err, broker.ErrDenied) {
 		t.Errorf("the scratch queue was left behind: %v", err)
 	}
 }

@@ -73,6 +73,9 @@ type Engine struct {
 	gate      *gate
 	repairs   repairs
 	current   atomic.Pointer[plan.Plan]
+	// unflushed has the names of the quorum queues that this engine may have
+	// created, until a flush has succeeded.
+	unflushed sync.Map
 
 	// life ends when Close is called.
 	life          context.Context

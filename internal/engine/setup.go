@@ -72,22 +72,28 @@ func (e *Engine) setUp(ctx context.Context, o plan.Objects, r rigour) error {
 		}
 	}
 	flusher, flushes := e.transport.(transport.Flusher)
-	var newest string
+	var atRisk []string
 	for _, q := range o.Queues {
-		isNew := flushes && q.Mode == broker.Declare && q.IsQuorum() && !e.exists(ctx, q.Name)
+		if flushes && q.Mode == broker.Declare && q.IsQuorum() && !e.exists(ctx, q.Name) {
+			e.unflushed.Store(q.Name, true)
+		}
 		if !try(queueNamed(q.Name), q.Mode,
 			func() error { _, err := e.transport.InspectQueue(ctx, q.Name); return err },
 			func() error { return e.transport.DeclareQueue(ctx, q) }) {
 			return errors.Join(append(errs, ctx.Err())...)
 		}
-		if isNew && !failed[queueNamed(q.Name)] {
-			newest = q.Name
+		if _, isNew := e.unflushed.Load(q.Name); isNew && !failed[queueNamed(q.Name)] {
+			atRisk = append(atRisk, q.Name)
 		}
 	}
 	// Before the bindings, so that no message reaches a queue that may be forgotten.
-	if newest != "" {
+	if len(atRisk) > 0 {
+		newest := atRisk[len(atRisk)-1]
 		if err := flusher.Flush(ctx, newest); err != nil {
 			return errors.Join(append(errs, explain(queueNamed(newest), broker.Declare, err))...)
+		}
+		for _, name := range atRisk {
+			e.unflushed.Delete(name)
 		}
 	}
 	for _, b := range o.Bindings {

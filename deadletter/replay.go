@@ -39,13 +39,15 @@ type ReplayConfig struct {
 // One that cannot be sent stays parked, and the replay ends in [ErrPartial].
 func (q Queue) Replay(ctx context.Context, f Filter, config ReplayConfig) (Report, error) {
 	p := &replay{ReplayConfig: config, id: rand.Text(), at: time.Now().UTC().Format(wire.TimeFormat), queues: map[string]error{}}
-	size := batchMessages
+	size, removing := batchMessages, !config.DryRun && f.removesMany()
 	if config.Rate > 0 && !config.DryRun {
 		const batchesPerSecond = 20
 		size = max(1, int(min(config.Rate/batchesPerSecond, batchMessages)))
 		p.limiter = rate.NewLimiter(rate.Limit(config.Rate), size)
+		// Fast removal keeps a batch's worth of acks back, which must not take long.
+		removing = removing && config.Rate >= batchMessages
 	}
-	return q.read(ctx, broker.BrowseConfig{Newcomer: p.failedAgain, Removing: !config.DryRun && f.removesMany()}, func(r *reading) error {
+	return q.read(ctx, broker.BrowseConfig{Newcomer: p.failedAgain, Removing: removing}, func(r *reading) error {
 		p.reading = r
 		err := r.inBatches(ctx, f, size, func(messages []Message) error { return p.flush(ctx, messages) })
 		return errors.Join(err, p.problems.err(r.Failed, "left parked"))

@@ -255,6 +255,30 @@ func TestRateBoundsAReplay(t *testing.T) {
 	})
 }
 
+// browsings notes how a broker is asked to browse.
+type browsings struct {
+	broker.DeadLetters
+	last *broker.BrowseConfig
+}
+
+func (b browsings) Browse(ctx context.Context, queue string, config broker.BrowseConfig) (broker.Browser, error) {
+	*b.last = config
+	return b.DeadLetters.Browse(ctx, queue, config)
+}
+
+func TestSlowReplayKeepsNoAcksBack(t *testing.T) {
+	s := inMemory(t, orders(broker.DeadLetter{}))
+	var asked broker.BrowseConfig
+	s.Broker = browsings{s.Broker, &asked}
+	for rate, want := range map[float64]bool{0: true, 10: false, 5000: true} {
+		_, err := s.Replay(t.Context(), all, deadletter.ReplayConfig{Rate: rate})
+		must(t, err)
+		if asked.Removing != want {
+			t.Errorf("at a rate of %v, Removing is %t", rate, asked.Removing)
+		}
+	}
+}
+
 func TestEditReplaysOneMessageUnderANewBody(t *testing.T) {
 	onBoth(t, broker.DeadLetter{}, func(t *testing.T, s scene) {
 		ids := s.fill(3, 0)

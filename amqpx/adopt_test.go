@@ -2,6 +2,7 @@ package amqpx
 
 import (
 	"strconv"
+	"sync"
 	"testing"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -80,6 +81,20 @@ func TestMissingRightIsReportedAtStart(t *testing.T) {
 	} {
 		wantError(t, start(t, env.CreateUser(p).URL, topology), broker.ErrDenied, says, "docs/rabbitmq.md#permissions")
 	}
+}
+
+func TestInstancesThatStartTogetherAllSucceed(t *testing.T) {
+	t.Parallel()
+	url := testenv.RabbitMQ(t).URL
+	var instances sync.WaitGroup
+	for range 8 {
+		instances.Go(func() {
+			if err := start(t, url, oneQueue(broker.Quorum)); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	instances.Wait()
 }
 
 func TestAccountWithRightsOnThePrefixAloneWorks(t *testing.T) {

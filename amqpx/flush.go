@@ -3,6 +3,8 @@ package amqpx
 import (
 	"context"
 	"errors"
+	"fmt"
+	"math/rand/v2"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -22,7 +24,8 @@ const flushDelay = 3 * time.Second
 // lazily (ra_directory). If it is killed before then, the queue comes back empty,
 // whatever it had confirmed. Creating another quorum queue writes the table out.
 func (c *client) Flush(ctx context.Context, queue string) error {
-	scratch := queue + plan.FlushSuffix
+	// The broker closes a connection that declares a queue while another deletes it.
+	scratch := fmt.Sprint(queue, plan.FlushInfix, rand.Uint32())
 	err := c.do(ctx, func(ch *amqp.Channel) error {
 		// It expires in case the connection ends before it is deleted.
 		arguments := amqp.Table{"x-queue-type": string(broker.Quorum), "x-expires": time.Minute.Milliseconds()}

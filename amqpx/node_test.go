@@ -8,7 +8,6 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
-	"errors"
 	"net"
 	"net/url"
 	"os"
@@ -19,7 +18,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/backstop/backstop/broker"
-	"github.com/backstop/backstop/internal/plan"
 	"github.com/backstop/backstop/internal/servers"
 	"github.com/backstop/backstop/internal/testenv"
 	"github.com/backstop/backstop/internal/transport"
@@ -52,7 +50,8 @@ func TestPrivateNode(t *testing.T) {
 }
 
 func testKillAfterDeclare(t *testing.T, node *servers.RabbitMQ, mayConfigure string) {
-	url := testenv.RabbitMQOn(t, node).CreateUser(testenv.Permissions{Configure: mayConfigure, Write: ".*", Read: ".*"}).URL
+	env := testenv.RabbitMQOn(t, node)
+	url := env.CreateUser(testenv.Permissions{Configure: mayConfigure, Write: ".*", Read: ".*"}).URL
 	// The queue that is created last is the one at risk.
 	topology := broker.Topology{Queues: []broker.Queue{{Name: "work", DeadLetter: broker.DeadLetter{Type: broker.Classic}}}}
 	b := mustDial(t, Config{URL: url, Topology: topology})
@@ -62,8 +61,8 @@ func testKillAfterDeclare(t *testing.T, node *servers.RabbitMQ, mayConfigure str
 	if d := newPeer(t, url).take("work"); string(d.Body) != "confirmed" {
 		t.Errorf("the queue held %q", d.Body)
 	}
-	if _, err := b.Inspect(patient(t), "work"+plan.FlushSuffix); !errors.Is(err, broker.ErrNotFound) && !errors.Is(err, broker.ErrDenied) {
-		t.Errorf("the scratch queue was left behind: %v", err)
+	if queues := env.Queues(); len(queues) != 2 {
+		t.Errorf("want no scratch queue left among %+v", queues)
 	}
 }
 

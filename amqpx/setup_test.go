@@ -118,7 +118,9 @@ func note(body string) *message.Message {
 // peer is somebody else's program, on the bare client library.
 type peer struct {
 	*amqp.Channel
-	t testing.TB
+	// reads is apart, since the library lets a call cut into a publish's frames.
+	reads *amqp.Channel
+	t     testing.TB
 }
 
 func newPeer(t testing.TB, url string) peer {
@@ -129,7 +131,9 @@ func newPeer(t testing.TB, url string) peer {
 	ch, err := conn.Channel()
 	must(t, err)
 	must(t, ch.Confirm(false))
-	return peer{ch, t}
+	reads, err := conn.Channel()
+	must(t, err)
+	return peer{ch, reads, t}
 }
 
 func (p peer) exchange(name, kind string) {
@@ -162,7 +166,7 @@ func (p peer) take(queue string) (d amqp.Delivery) {
 	p.t.Helper()
 	testenv.Eventually(p.t, "a message in "+queue, func() (found bool) {
 		var err error
-		d, found, err = p.Get(queue, true)
+		d, found, err = p.reads.Get(queue, true)
 		must(p.t, err)
 		return found
 	})
@@ -171,7 +175,7 @@ func (p peer) take(queue string) (d amqp.Delivery) {
 
 func (p peer) ready(queue string) int {
 	p.t.Helper()
-	q, err := p.QueueDeclarePassive(queue, true, false, false, false, nil)
+	q, err := p.reads.QueueDeclarePassive(queue, true, false, false, false, nil)
 	must(p.t, err)
 	return q.Messages
 }

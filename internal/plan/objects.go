@@ -23,9 +23,9 @@ type Queue struct {
 	Mode      broker.Mode
 }
 
-// FlushSuffix follows a new quorum queue's name in that of an empty queue which is
-// created and deleted to make the broker record the first.
-const FlushSuffix = ".backstop-flush"
+// FlushInfix stands between a new quorum queue's name and a random number, in the
+// name of an empty queue that is created and deleted to make the broker record the first.
+const FlushInfix = ".backstop-flush-"
 
 // IsQuorum reports whether the queue's arguments make it a quorum queue.
 func (q Queue) IsQuorum() bool { return q.Arguments["x-queue-type"] == string(broker.Quorum) }

@@ -11,10 +11,10 @@ const (
 	// HopHeader picks the queue behind the wait exchange. A headers exchange
 	// ignores names that start with "x-", so this one does not.
 	HopHeader = "backstop-hop"
-	// HopSuspect and HopAlone lead to the suspect queues; a step's name leads to
-	// its wait queue.
+	// HopSuspect leads to the suspect queue, as a step's name does to its wait queue.
 	HopSuspect = "suspect"
-	HopAlone   = "alone"
+	// HopAlone leads to the queue whose suspects run alone.
+	HopAlone = "alone"
 	// HopReject marks a suspect that is back in its work queue to be rejected.
 	HopReject = "reject"
 

@@ -55,7 +55,7 @@ func Least(p *plan.Plan, publishesTo []string) Permissions {
 	for _, exchange := range publishesTo {
 		write[exchange] = true
 	}
-	flush := "(" + regexp.QuoteMeta(plan.FlushSuffix) + ")?"
+	flush := "(" + regexp.QuoteMeta(plan.FlushInfix) + "[0-9]+)?"
 	return Permissions{configure.pattern(p, flush), write.pattern(p, ""), read.pattern(p, "")}
 }
 

@@ -76,7 +76,7 @@ func compile(t *testing.T, pages []page) (problems []string) {
 			repo.Write(t, filepath.Join(dir, fmt.Sprint("page", i), name), []byte(source))
 		}
 	}
-	env := []string{"GOWORK=" + filepath.Join(dir, "go.work"), "GOFLAGS=-buildvcs=false"}
+	env := []string{"GOWORK=" + filepath.Join(dir, "go.work"), "GOFLAGS=-buildvcs=false -trimpath"}
 	repo.Run(t, dir, nil, "go", "mod", "init", "example.com/manual")
 	repo.Run(t, dir, env, "go", "work", "init", ".", root, filepath.Join(root, "e2e"))
 	loaded, err := packages.Load(&packages.Config{

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
-	"syscall"
 	"testing"
 
 	"golang.org/x/mod/module"
@@ -22,7 +21,7 @@ func offline(t *testing.T, proxies string) []string {
 	return []string{
 		"GOPROXY=" + proxies + "file://" + filepath.Join(cache, "cache", "download"),
 		"GOENV=off", "GOPRIVATE=", "GONOPROXY=", "GOSUMDB=off", "GOWORK=off", "GOTOOLCHAIN=local",
-		"GOFLAGS=-modcacherw", "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_CONFIG_NOSYSTEM=1",
+		"GOFLAGS=-modcacherw -trimpath", "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_CONFIG_NOSYSTEM=1",
 	}
 }
 
@@ -66,29 +65,12 @@ func fromZip(t *testing.T) []string {
 	return offline(t, "file://"+proxy+",")
 }
 
-// emptyModuleCache keeps the made-up release out of the real cache. Its path is
-// the same on every run, because the build cache goes by the paths of sources.
-func emptyModuleCache(t *testing.T) string {
-	dir, err := os.UserCacheDir()
-	must(t, err)
-	dir = filepath.Join(dir, "backstop", "outside")
-	must(t, os.MkdirAll(dir, 0o755))
-	lock, err := os.Open(dir)
-	must(t, err)
-	t.Cleanup(func() { lock.Close() })
-	must(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
-
-	dir = filepath.Join(dir, "mod")
-	must(t, os.RemoveAll(dir))
-	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
-	return dir
-}
-
 // install builds the shop in an empty module, and the CLI. It returns the
 // directory that holds both programs.
 func install(t *testing.T, env []string) string {
 	dir, bin := t.TempDir(), t.TempDir()
-	env = append(env, "GOMODCACHE="+emptyModuleCache(t), "GOBIN="+bin)
+	// A module cache of its own keeps the made-up release out of the real one.
+	env = append(env, "GOMODCACHE="+t.TempDir(), "GOBIN="+bin)
 	must(t, os.CopyFS(dir, os.DirFS("testdata/shop")))
 	for _, args := range [][]string{
 		{"mod", "init", "example.com/shop"},

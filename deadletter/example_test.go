@@ -14,7 +14,7 @@ import (
 
 // parkedOrders returns a dead-letter queue that holds three messages. In a service
 // the broker would come from amqpx.Dial.
-func parkedOrders(ctx context.Context) (q deadletter.Queue, stop func() error) {
+func parkedOrders(ctx context.Context) (q deadletter.Queue, stop func()) {
 	b := memory.New(broker.Topology{Queues: []broker.Queue{{Name: "orders"}}})
 	q = deadletter.Queue{Broker: b, Name: "orders.failed"}
 	const export = `
@@ -24,7 +24,7 @@ func parkedOrders(ctx context.Context) (q deadletter.Queue, stop func() error) {
 	if _, err := q.Import(ctx, deadletter.Filter{}, strings.NewReader(export)); err != nil {
 		log.Fatal(err)
 	}
-	return q, b.Close
+	return q, func() { b.Close() }
 }
 
 func Example() {

@@ -24,7 +24,9 @@ var urlPassword = regexp.MustCompile(`([^\s:/"'@]*:)[^\s/][^\s]*@|(://[^\s:/]*:)
 
 // withoutPasswords covers a URL that was typed where it does not belong, which an
 // error would repeat.
-func withoutPasswords(text string) string { return urlPassword.ReplaceAllString(text, "${1}${2}xxxxx@") }
+func withoutPasswords(text string) string {
+	return urlPassword.ReplaceAllString(text, "${1}${2}xxxxx@")
+}
 
 // harmless writes as escapes whatever a terminal would act on, or would not show:
 // control codes, line breaks, changes of direction and bytes that are not UTF-8.

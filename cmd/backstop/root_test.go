@@ -26,7 +26,7 @@ func TestMistakesInTheCommandLineAreNamedBeforeAnyConnection(t *testing.T) {
 		"dlq|list|q|extra":                       "at most 1",
 		"dlq|list|q|--jsno":                      "unknown flag",
 		"dlq|discard|q|--id|":                    "it is empty",
-		"dlq|discard|q|--error| ":                "it is empty",
+		"dlq|discard|q|--error| |--yes":          "it is empty",
 		"dlq|discard|q|--reason|,":               "a reason is empty",
 		"dlq|discard|q|--header|tenant=":         "name=value",
 		"dlq|discard|q|--limit|0":                "from 1",

@@ -82,7 +82,9 @@ func park(t *testing.T, b *amqpx.Broker, envelopes ...broker.Envelope) {
 // night returns messages of three causes, in the proportions 70 to 23 to 7.
 func night(n int) (envelopes []broker.Envelope) {
 	random, now := rand.New(rand.NewPCG(3, 0)), time.Now().UTC()
-	ago := func(minutes float64) time.Time { return now.Add(-time.Duration(max(minutes, 0) * float64(time.Minute))) }
+	ago := func(minutes float64) time.Time {
+		return now.Add(-time.Duration(max(minutes, 0) * float64(time.Minute)))
+	}
 	for i := range n {
 		id := fmt.Sprint("A-", 70000+i)
 		body := func(currency, cents string) string {

@@ -73,6 +73,7 @@ var memoryAlarm = fault{name: "memory alarm", strike: func(r *rig) {
 	blocked.closeReturns()
 	linger(0, 15*time.Second)
 	r.ctl(r.t, "set_vm_memory_high_watermark", "0.6")
+	r.vhost.DeleteQueue(idleQueue)
 }}
 
 var consumerTimeout = fault{name: "consumer timeout", strike: func(r *rig) {

@@ -176,16 +176,21 @@ func (s *site) audit(queue string, record func(amqp.Delivery)) {
 // what became of the duplicates too.
 func (s *site) awaitEmpty() {
 	s.t.Helper()
-	queues, ready := s.vhost.Queues(), 0
-	await(s.t, "the queues to empty", func() int { return ready }, func() bool {
-		ready = 0
-		err := s.direct(s.t.Context(), func(ch *amqp.Channel) error {
-			for _, q := range queues {
+	var ready int
+	var last string
+	var err error
+	if !reach(func() int { return ready }, func() bool {
+		ready, last = 0, ""
+		err = s.direct(s.t.Context(), func(ch *amqp.Channel) error {
+			// Listed each time, since a scratch queue comes and goes.
+			for _, q := range s.vhost.Queues() {
 				state, err := ch.QueueDeclarePassive(q.Name, true, false, false, false, nil)
 				if err != nil {
 					return err
 				}
-				ready += state.Messages
+				if ready += state.Messages; state.Messages > 0 {
+					last = q.Name
+				}
 			}
 			return nil
 		})
@@ -193,5 +198,7 @@ func (s *site) awaitEmpty() {
 			time.Sleep(250 * time.Millisecond)
 		}
 		return err == nil && ready == 0
-	})
+	}) {
+		s.t.Fatalf("gave up waiting for the queues to empty: %d messages are ready, some in %q; error: %v", ready, last, err)
+	}
 }

@@ -38,8 +38,8 @@ func removeKeys(options *redis.Options, prefix string) error {
 	defer client.Close()
 	removals := client.Pipeline()
 	keys := client.Scan(ctx, 0, prefix+"*", 1000).Iterator()
-	for keys.Next(ctx) {
-		removals.Unlink(ctx, keys.Val())
+	for key := range keys.Vals(ctx) {
+		removals.Unlink(ctx, key)
 	}
 	if err := keys.Err(); err != nil {
 		return err

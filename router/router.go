@@ -106,6 +106,10 @@ func (r *Router) Run(ctx context.Context) error {
 			err = nil
 		}
 	}
+	// First, so that no handler starts once the router says that it drains.
+	for _, route := range r.routes {
+		route.valve.close()
+	}
 	r.advance(serving, draining)
 	return errors.Join(err, r.each(func(route *runner) error { return route.drain(r.config.DrainTimeout) }))
 }

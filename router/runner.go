@@ -172,7 +172,6 @@ func (r *runner) work() {
 }
 
 func (r *runner) drain(timeout time.Duration) error {
-	r.valve.close()
 	r.beginDrain()
 	if r.abandon != nil {
 		defer r.abandon()

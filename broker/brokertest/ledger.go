@@ -26,6 +26,9 @@ type ledger struct {
 	sending  int
 	accounts map[string]*account
 	events   []Event
+	// reserved has, by ID, the places in events of verdicts whose copies have gone
+	// out. A copy may be handled before the engine reports the verdict that made it.
+	reserved map[string][]int
 	// latest holds what the test and the service last sent under each ID.
 	latest map[string]broker.Envelope
 
@@ -61,6 +64,7 @@ func (t tally) take(name string) bool {
 func newLedger(p func() *plan.Plan) *ledger {
 	return &ledger{
 		plan: p, start: time.Now(), activeAt: time.Now(), changed: make(chan struct{}, 1),
+		reserved: map[string][]int{},
 		accounts: map[string]*account{}, latest: map[string]broker.Envelope{}, acksToLose: tally{}, publishesToFail: tally{},
 	}
 }
@@ -97,7 +101,18 @@ func (l *ledger) record(e Event) {
 
 func (l *ledger) history() (events []Event) {
 	l.read(func() { events = slices.Clone(l.events) })
-	return events
+	return slices.DeleteFunc(events, func(e Event) bool { return e.Outcome == "" })
+}
+
+// recordCopied puts a verdict in the place that its copy reserved, if there is one.
+func (l *ledger) recordCopied(id string, e Event) {
+	places := l.reserved[id]
+	if len(places) == 0 {
+		l.record(e)
+		return
+	}
+	e.At, e.ID = l.events[places[0]].At, id
+	l.events[places[0]], l.reserved[id] = e, places[1:]
 }
 
 // status is what is unfinished in some work queues.

@@ -28,10 +28,13 @@ const (
 // cannot come about it ends the test, and says what is still going on.
 func (h *Harness) Wait() {
 	h.t.Helper()
+	start := time.Now()
 	h.await("the service did not become quiet", nil, func() bool {
 		works := h.probe.Consumed()
 		before := h.ledger.status(works)
-		if len(before.held) > 0 || before.busy || len(before.expected) > 0 && time.Since(before.horizon) < grace {
+		// What has lain in a queue for long may only now be on its way to a consumer.
+		overdue := min(time.Since(before.horizon), time.Since(start)) >= grace
+		if len(before.held) > 0 || before.busy || len(before.expected) > 0 && !overdue {
 			return false
 		}
 		// Other producers' messages are known only to the broker.

@@ -55,9 +55,12 @@ func (t *tap) send(ctx context.Context, e broker.Envelope) (err error) {
 		for _, queue := range queues {
 			l.account(queue).expect(&e)
 		}
-		if outcome != "" {
-			place, l.latest[id] = len(l.events), e
-			l.record(Event{Outcome: outcome, Message: e})
+		place = len(l.events)
+		l.record(Event{Outcome: outcome, Message: e})
+		if outcome == "" {
+			l.reserved[id] = append(l.reserved[id], place)
+		} else {
+			l.latest[id] = e
 		}
 	})
 	if err == nil {
@@ -68,6 +71,7 @@ func (t *tap) send(ctx context.Context, e broker.Envelope) (err error) {
 		if err == nil {
 			return
 		}
+		l.reserved[id] = slices.DeleteFunc(l.reserved[id], func(p int) bool { return p == place })
 		for _, queue := range queues {
 			l.account(queue).expected.take(id)
 		}

@@ -37,7 +37,14 @@ func (c *RabbitMQCluster) Start(ctx context.Context) error {
 	group, groupCtx := errgroup.WithContext(ctx)
 	for _, node := range c.Nodes {
 		if node.PID() == 0 {
-			group.Go(func() error { return node.Start(groupCtx) })
+			group.Go(func() error {
+				if err := node.Start(groupCtx); err != nil || len(c.Nodes) == 1 {
+					return err
+				}
+				// 3.10 listens a moment early, and never starts a vhost that a peer adds then.
+				_, err := node.Ctl(groupCtx, "await_startup")
+				return err
+			})
 		}
 	}
 	if err := group.Wait(); err != nil {

@@ -3,9 +3,12 @@ package amqpx
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -14,6 +17,11 @@ import (
 
 // window is how many publishes may await their confirms on one lane.
 const window = 1024
+
+// leastLaneAge keeps a full queue from having channels opened all the time.
+const leastLaneAge = time.Second
+
+var errRetired = errors.New("the lane was retired")
 
 // lanes has a confirm channel for each exchange, so that an exchange that is
 // missing or forbidden closes no channel but its own.
@@ -29,8 +37,10 @@ type lanes struct {
 // confirm and then takes mu cannot miss its return. The buffer has room for the
 // whole window, because the client library drops what does not fit.
 type lane struct {
-	ch    *amqp.Channel
-	cause func() *amqp.Error // waits until the channel has closed
+	ch      *amqp.Channel
+	cause   func() *amqp.Error // waits until the channel has closed
+	opened  time.Time
+	retired atomic.Bool
 
 	mu      sync.Mutex
 	returns chan amqp.Return
@@ -48,14 +58,18 @@ type flight struct {
 
 // write publishes e on its exchange's lane.
 func (c *connection) write(ctx context.Context, e *broker.Envelope) (*flight, error) {
-	l, err := c.lane(ctx, e.Exchange)
-	if err != nil {
-		return nil, err
+	for {
+		l, err := c.lane(ctx, e.Exchange)
+		if err != nil {
+			return nil, err
+		}
+		if err := c.socket.awaitRoom(ctx); err != nil {
+			return nil, err
+		}
+		if f, err := l.write(ctx, e); !errors.Is(err, errRetired) {
+			return f, err
+		}
 	}
-	if err := c.socket.awaitRoom(ctx); err != nil {
-		return nil, err
-	}
-	return l.write(ctx, e)
 }
 
 func (c *connection) lane(ctx context.Context, exchange string) (*lane, error) {
@@ -74,7 +88,7 @@ func (c *connection) lane(ctx context.Context, exchange string) (*lane, error) {
 		return nil, err
 	}
 	closes := ch.NotifyClose(make(chan *amqp.Error, 1))
-	l := &lane{ch: ch, returns: ch.NotifyReturn(make(chan amqp.Return, window))}
+	l := &lane{ch: ch, opened: time.Now(), returns: ch.NotifyReturn(make(chan amqp.Return, window))}
 	l.cause = sync.OnceValue(func() *amqp.Error {
 		c.lanes.byExchange.CompareAndDelete(exchange, l)
 		return cmp.Or(<-closes, amqp.ErrClosed)
@@ -84,7 +98,7 @@ func (c *connection) lane(ctx context.Context, exchange string) (*lane, error) {
 }
 
 func (ls *lanes) open(exchange string) *lane {
-	if l, ok := ls.byExchange.Load(exchange); ok && !l.(*lane).ch.IsClosed() {
+	if l, ok := ls.byExchange.Load(exchange); ok && !l.(*lane).retired.Load() && !l.(*lane).ch.IsClosed() {
 		return l.(*lane)
 	}
 	return nil
@@ -105,6 +119,9 @@ func (l *lane) write(ctx context.Context, e *broker.Envelope) (*flight, error) {
 		l.mu.Lock()
 	}
 	defer l.mu.Unlock()
+	if l.retired.Load() {
+		return nil, errRetired
+	}
 	l.readReturns()
 	confirm, err := l.ch.PublishWithDeferredConfirm(e.Exchange, e.RoutingKey, true, false, publishing)
 	if err != nil {
@@ -154,10 +171,25 @@ func (f *flight) wait(ctx context.Context) error {
 		return fmt.Errorf("no confirm came: %w", context.Cause(ctx))
 	case f.confirm.Acked():
 		return nil
-	case l.ch.IsClosed():
+	case l.ch.IsClosed() && !l.retired.Load():
 		return l.cause()
 	}
+	l.retire()
 	return broker.ErrRefused
+}
+
+// retire makes way for a new channel after a nack. On RabbitMQ 3.10, a channel
+// whose first publish to a quorum queue met a dead leader goes on nacking until that
+// node is back. A lane with publishes in flight stays, so that none is overtaken.
+func (l *lane) retire() {
+	if time.Since(l.opened) < leastLaneAge {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.sweep(); len(l.flights) == 0 && !l.ch.IsClosed() && !l.retired.Swap(true) {
+		go l.ch.Close()
+	}
 }
 
 func isDone(c <-chan struct{}) bool {

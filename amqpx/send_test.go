@@ -73,6 +73,32 @@ func TestFullQueueRefuses(t *testing.T) {
 	wantError(t, b.Publish("work", note("does not")), broker.ErrRefused)
 }
 
+func TestRefusalsStayRefusalsWhileTheirChannelIsReplaced(t *testing.T) {
+	t.Parallel()
+	url := testenv.RabbitMQ(t).URL
+	b := mustDial(t, Config{URL: url, Topology: broker.Topology{
+		Queues: []broker.Queue{{Name: "work", Type: broker.Classic, MaxLength: 1}},
+	}})
+	must(t, b.Publish("work", note("fits")))
+	conn, err := clientOf(b).publishing.await(patient(t))
+	must(t, err)
+	first := conn.lanes.open("")
+	testenv.Eventually(t, "the channel to be closed", func() bool {
+		var callers sync.WaitGroup
+		for range 8 {
+			callers.Go(func() {
+				if err := b.Publish("work", note("does not"), note("nor this")); !errors.Is(err, broker.ErrRefused) {
+					t.Errorf("got %v, want a refusal", err)
+				}
+			})
+		}
+		callers.Wait()
+		return first.ch.IsClosed()
+	})
+	newPeer(t, url).take("work")
+	must(t, b.Publish("work", note("fits again")))
+}
+
 // amidTraffic calls during while good messages are in flight, and returns how
 // many of those there were.
 func amidTraffic(t *testing.T, p message.Publisher, during func()) int {

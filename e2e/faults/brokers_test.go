@@ -3,10 +3,12 @@ package faults
 import (
 	"fmt"
 	"slices"
+	"testing"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/backstop/backstop/amqpx"
 	"github.com/backstop/backstop/broker"
 	"github.com/backstop/backstop/internal/servers"
 )
@@ -58,6 +60,19 @@ var leaderKilled = fault{name: "queue leader killed", strike: func(r *rig) {
 		check(r.t, r.revive(r.t.Context()))
 	}
 }}
+
+// On 3.10, a channel whose first publish to a queue meets a dead leader refuses all
+// the later ones too.
+func publishOutlivesADeadLeader(t *testing.T, c *cluster) {
+	s := c.newSite(t)
+	s.declareEvents() // Its leader is the first node.
+	b, err := amqpx.Dial(t.Context(), amqpx.Config{URL: s.url(c.nodes[1].Addr), Logger: quiet})
+	check(t, err)
+	defer b.Close()
+	events := b.Exchange("events")
+	check(t, c.nodes[0].Kill())
+	s.insist("publish with the leader down", func() error { return events.Publish("any", message.NewMessage("A", nil)) })
+}
 
 var memoryAlarm = fault{name: "memory alarm", strike: func(r *rig) {
 	// The alarm stops the producer too, so the shop's work is queued first.

@@ -71,6 +71,7 @@ func TestThreeNodesLoseNothing(t *testing.T) {
 		return
 	}
 	short(t, c, shopConfig{Lease: endless}, leaderKilled)
+	publishOutlivesADeadLeader(t, c)
 }
 
 // These faults stay within a vhost, so they share a broker and run side by side.

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -17,11 +16,6 @@ import (
 
 // window is how many publishes may await their confirms on one lane.
 const window = 1024
-
-// leastLaneAge keeps a full queue from having channels opened all the time.
-const leastLaneAge = time.Second
-
-var errRetired = errors.New("the lane was retired")
 
 // lanes has a confirm channel for each exchange, so that an exchange that is
 // missing or forbidden closes no channel but its own.
@@ -37,10 +31,9 @@ type lanes struct {
 // confirm and then takes mu cannot miss its return. The buffer has room for the
 // whole window, because the client library drops what does not fit.
 type lane struct {
-	ch      *amqp.Channel
-	cause   func() *amqp.Error // waits until the channel has closed
-	opened  time.Time
-	retired atomic.Bool
+	ch    *amqp.Channel
+	cause func() *amqp.Error // waits until the channel has closed
+	retirement
 
 	mu      sync.Mutex
 	returns chan amqp.Return
@@ -69,6 +62,11 @@ func (c *connection) write(ctx context.Context, e *broker.Envelope) (*flight, er
 		if f, err := l.write(ctx, e); !errors.Is(err, errRetired) {
 			return f, err
 		}
+		select {
+		case <-l.vacated:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
 	}
 }
 
@@ -88,7 +86,7 @@ func (c *connection) lane(ctx context.Context, exchange string) (*lane, error) {
 		return nil, err
 	}
 	closes := ch.NotifyClose(make(chan *amqp.Error, 1))
-	l := &lane{ch: ch, opened: time.Now(), returns: ch.NotifyReturn(make(chan amqp.Return, window))}
+	l := &lane{ch: ch, retirement: retirement{opened: time.Now(), vacated: make(chan struct{})}, returns: ch.NotifyReturn(make(chan amqp.Return, window))}
 	l.cause = sync.OnceValue(func() *amqp.Error {
 		c.lanes.byExchange.CompareAndDelete(exchange, l)
 		return cmp.Or(<-closes, amqp.ErrClosed)
@@ -98,7 +96,7 @@ func (c *connection) lane(ctx context.Context, exchange string) (*lane, error) {
 }
 
 func (ls *lanes) open(exchange string) *lane {
-	if l, ok := ls.byExchange.Load(exchange); ok && !l.(*lane).retired.Load() && !l.(*lane).ch.IsClosed() {
+	if l, ok := ls.byExchange.Load(exchange); ok && !isDone(l.(*lane).vacated) && !l.(*lane).ch.IsClosed() {
 		return l.(*lane)
 	}
 	return nil
@@ -171,25 +169,11 @@ func (f *flight) wait(ctx context.Context) error {
 		return fmt.Errorf("no confirm came: %w", context.Cause(ctx))
 	case f.confirm.Acked():
 		return nil
-	case l.ch.IsClosed() && !l.retired.Load():
+	case l.ch.IsClosed() && !l.closedByUs.Load():
 		return l.cause()
 	}
 	l.retire()
 	return broker.ErrRefused
-}
-
-// retire makes way for a new channel after a nack. On RabbitMQ 3.10, a channel
-// whose first publish to a quorum queue met a dead leader goes on nacking until that
-// node is back. A lane with publishes in flight stays, so that none is overtaken.
-func (l *lane) retire() {
-	if time.Since(l.opened) < leastLaneAge {
-		return
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.sweep(); len(l.flights) == 0 && !l.ch.IsClosed() && !l.retired.Swap(true) {
-		go l.ch.Close()
-	}
 }
 
 func isDone(c <-chan struct{}) bool {

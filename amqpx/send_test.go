@@ -73,30 +73,29 @@ func TestFullQueueRefuses(t *testing.T) {
 	wantError(t, b.Publish("work", note("does not")), broker.ErrRefused)
 }
 
-func TestRefusalsStayRefusalsWhileTheirChannelIsReplaced(t *testing.T) {
+func TestChannelIsReplacedAfterARefusalAndNoOtherPublishSuffers(t *testing.T) {
 	t.Parallel()
-	url := testenv.RabbitMQ(t).URL
-	b := mustDial(t, Config{URL: url, Topology: broker.Topology{
-		Queues: []broker.Queue{{Name: "work", Type: broker.Classic, MaxLength: 1}},
-	}})
-	must(t, b.Publish("work", note("fits")))
+	url, topology := testenv.RabbitMQ(t).URL, oneQueue(broker.Classic)
+	topology.Queues = append(topology.Queues, broker.Queue{
+		Name: "full", Type: broker.Classic, MaxLength: 1, Bindings: []broker.Binding{{Exchange: "orders", Key: "full"}},
+	})
+	b := mustDial(t, Config{URL: url, Topology: topology})
+	orders := b.Exchange("orders")
+	must(t, orders.Publish("full", note("fits")))
 	conn, err := clientOf(b).publishing.await(patient(t))
 	must(t, err)
-	first := conn.lanes.open("")
-	testenv.Eventually(t, "the channel to be closed", func() bool {
-		var callers sync.WaitGroup
-		for range 8 {
-			callers.Go(func() {
-				if err := b.Publish("work", note("does not"), note("nor this")); !errors.Is(err, broker.ErrRefused) {
-					t.Errorf("got %v, want a refusal", err)
-				}
-			})
-		}
-		callers.Wait()
-		return first.ch.IsClosed()
+	first := conn.lanes.open("orders")
+	sent := amidTraffic(t, orders, func() {
+		testenv.Eventually(t, "the channel to be closed", func() bool {
+			if err := orders.Publish("full", note("does not"), note("nor this")); !errors.Is(err, broker.ErrRefused) {
+				t.Errorf("got %v, want a refusal", err)
+			}
+			return first.ch.IsClosed()
+		})
 	})
-	newPeer(t, url).take("work")
-	must(t, b.Publish("work", note("fits again")))
+	if got := newPeer(t, url).ready("work"); got != sent {
+		t.Errorf("%d messages arrived, want %d", got, sent)
+	}
 }
 
 // amidTraffic calls during while good messages are in flight, and returns how

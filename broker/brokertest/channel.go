@@ -140,11 +140,7 @@ func (l *ledger) Settled(queue string, d transport.Delivery, outcome string, v b
 			s = a.settling[i]
 			a.settling = slices.Delete(a.settling, i, i+1)
 		}
-		if event.Outcome == Handled {
-			l.record(event)
-		} else {
-			l.recordCopied(id, event)
-		}
+		l.recordVerdict(s, event)
 		if lost = s.withheld && event.Outcome == Handled && l.acksToLose.take(id); lost {
 			a.expected[id]++
 			l.record(Event{Outcome: Redelivered, Queue: queue, Message: d.Envelope})

@@ -26,9 +26,9 @@ type ledger struct {
 	sending  int
 	accounts map[string]*account
 	events   []Event
-	// reserved has, by ID, the places in events of verdicts whose copies have gone
+	// reserved has the places in events of the verdicts whose copies have gone
 	// out. A copy may be handled before the engine reports the verdict that made it.
-	reserved map[string][]int
+	reserved map[receipt]int
 	// latest holds what the test and the service last sent under each ID.
 	latest map[string]broker.Envelope
 
@@ -64,7 +64,7 @@ func (t tally) take(name string) bool {
 func newLedger(p func() *plan.Plan) *ledger {
 	return &ledger{
 		plan: p, start: time.Now(), activeAt: time.Now(), changed: make(chan struct{}, 1),
-		reserved: map[string][]int{},
+		reserved: map[receipt]int{},
 		accounts: map[string]*account{}, latest: map[string]broker.Envelope{}, acksToLose: tally{}, publishesToFail: tally{},
 	}
 }
@@ -104,15 +104,28 @@ func (l *ledger) history() (events []Event) {
 	return slices.DeleteFunc(events, func(e Event) bool { return e.Outcome == "" })
 }
 
-// recordCopied puts a verdict in the place that its copy reserved, if there is one.
-func (l *ledger) recordCopied(id string, e Event) {
-	places := l.reserved[id]
-	if len(places) == 0 {
+// reserve keeps a place for the verdict on the delivery of which a copy is sent.
+func (l *ledger) reserve(id string, place int) {
+	for _, a := range l.accounts {
+		for r, e := range a.held {
+			if _, taken := l.reserved[r]; !taken && wire.ID(&e) == id {
+				l.reserved[r] = place
+				return
+			}
+		}
+	}
+}
+
+// recordVerdict uses the place that was reserved, if there is one.
+func (l *ledger) recordVerdict(s settlement, e Event) {
+	place, ok := l.reserved[s.receipt]
+	delete(l.reserved, s.receipt)
+	if !ok || e.Outcome == Handled {
 		l.record(e)
 		return
 	}
-	e.At, e.ID = l.events[places[0]].At, id
-	l.events[places[0]], l.reserved[id] = e, places[1:]
+	e.At, e.ID = l.events[place].At, s.id
+	l.events[place] = e
 }
 
 // status is what is unfinished in some work queues.

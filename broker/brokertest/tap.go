@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -58,7 +59,7 @@ func (t *tap) send(ctx context.Context, e broker.Envelope) (err error) {
 		place = len(l.events)
 		l.record(Event{Outcome: outcome, Message: e})
 		if outcome == "" {
-			l.reserved[id] = append(l.reserved[id], place)
+			l.reserve(id, place)
 		} else {
 			l.latest[id] = e
 		}
@@ -71,7 +72,7 @@ func (t *tap) send(ctx context.Context, e broker.Envelope) (err error) {
 		if err == nil {
 			return
 		}
-		l.reserved[id] = slices.DeleteFunc(l.reserved[id], func(p int) bool { return p == place })
+		maps.DeleteFunc(l.reserved, func(_ receipt, p int) bool { return p == place })
 		for _, queue := range queues {
 			l.account(queue).expected.take(id)
 		}

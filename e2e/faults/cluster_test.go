@@ -162,11 +162,21 @@ func (s *site) audit(queue string, record func(amqp.Delivery)) {
 				if err != nil {
 					return err
 				}
-				for d := range deliveries {
-					record(d)
-					_ = d.Ack(false)
+				for {
+					select {
+					case d, ok := <-deliveries:
+						if !ok {
+							return nil
+						}
+						record(d)
+						_ = d.Ack(false)
+					case <-time.After(2 * time.Second):
+						// A 3.10 cluster may delete the queue and not cancel this consumer.
+						if state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil); err != nil || state.Consumers == 0 {
+							return err
+						}
+					}
 				}
-				return nil
 			})
 		}
 	}()

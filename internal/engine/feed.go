@@ -78,6 +78,8 @@ func (s *session) stream(f *feed, queue string, prefetch int) error {
 	}
 	if f.lane == workLane {
 		s.subscribed.Store(true)
+		s.working.Store(f)
+		defer s.working.Store(nil)
 		s.engine.metrics.consumers.Add(s.base, 1, s.byQueue)
 		defer s.engine.metrics.consumers.Add(context.WithoutCancel(s.base), -1, s.byQueue)
 	}
